@@ -1,0 +1,52 @@
+"""Make PyTorch models train on backends whose kernels are missing, fail or lie."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from opshim.errors import DeviceError, InputError, OpshimError, UnsupportedOpError
+
+if TYPE_CHECKING:
+    from opshim.auditing import audit
+    from opshim.devices.discovery import device
+    from opshim.devices.emulated import emulate
+    from opshim.impls.custom import register
+    from opshim.report import Report
+    from opshim.session import Session, patch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceError",
+    "InputError",
+    "OpshimError",
+    "Report",
+    "Session",
+    "UnsupportedOpError",
+    "audit",
+    "device",
+    "emulate",
+    "patch",
+    "register",
+]
+
+# Imported on first use, so that `import opshim` and `opshim --help` do not load torch.
+_HOMES = {
+    "Report": "opshim.report",
+    "Session": "opshim.session",
+    "audit": "opshim.auditing",
+    "device": "opshim.devices.discovery",
+    "emulate": "opshim.devices.emulated",
+    "patch": "opshim.session",
+    "register": "opshim.impls.custom",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opshim' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,21 @@
+"""The exceptions that opshim raises."""
+
+
+class OpshimError(Exception):
+    """The base of every error that opshim raises at its user."""
+
+
+class InputError(OpshimError, ValueError):
+    """An argument or a file is wrong or unreadable. The message is one line that names the cause."""
+
+
+class DeviceError(OpshimError, RuntimeError):
+    """The device that was asked for cannot be used in this process."""
+
+
+class UnsupportedOpError(OpshimError, NotImplementedError):
+    """No allowed route could serve a gap."""
+
+
+class Declined(Exception):
+    """A route cannot serve this call and has changed nothing, so the next route may try."""
