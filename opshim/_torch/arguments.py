@@ -1,0 +1,73 @@
+"""Walking over an op's arguments, which nest at most one list deep."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with each tensor in it, through lists, tuples and dicts, replaced."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list):
+        return [map_tensors(change, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple([map_tensors(change, item) for item in value])
+    if isinstance(value, dict):
+        return {name: map_tensors(change, item) for name, item in value.items()}
+    return value
+
+
+def written_tensors(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    schema = describe(op)
+    return tensors_in([schema.get(name, args, kwargs) for name in schema.written])
+
+
+def accelerator_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device | None:
+    """The device that a call runs on, or None for the CPU."""
+    device = kwargs.get("device")
+    if isinstance(device, torch.device) and device.type != "cpu":
+        return device
+    for tensor in tensors_in((*args, *kwargs.values())):
+        if not tensor.is_cpu:
+            return tensor.device
+    return None
+
+
+@cache
+def _strict_tensor_positions(op: Op) -> tuple[int, ...]:
+    if torch._C._should_allow_numbers_as_tensors(op._opname):
+        return ()
+    arguments = describe(op).arguments
+    return tuple(i for i, a in enumerate(arguments) if a.type in ("Tensor", "Optional[Tensor]"))
+
+
+def with_tensors_for_numbers(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Arguments that `op` accepts back from Python.
+
+    C++ wraps a number in a tensor for some ops, and Python receives the bare number, which most
+    ops then refuse. A 0-d tensor of the promoted dtype promotes as the number did.
+    """
+    for position in _strict_tensor_positions(op):
+        if position < len(args) and isinstance(args[position], (int, float, complex)):
+            number, others = args[position], tensors_in(args)
+            dtype = torch.result_type(others[0], number) if others else None
+            tensor = torch.scalar_tensor(number, dtype=dtype or torch.tensor(number).dtype)
+            args = (*args[:position], tensor, *args[position + 1 :])
+    return args

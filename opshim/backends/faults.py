@@ -1,0 +1,195 @@
+"""Decides whether a call meets a known fault, and turns a call that went wrong into a rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import Parameter, parameters
+from opshim._torch.ops import Op, overloads
+from opshim.backends.profile import load_faults
+from opshim.backends.rules import ANY_INPUT, ANY_OUT, ANY_TENSOR, ANY_WRITTEN, Condition, Fault
+
+__all__ = ["fault_from_call", "load_faults", "matcher", "matches", "rules_for"]
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Matcher = Callable[[Args, Kwargs], bool]
+_TensorTest = Callable[[Tensor, Args, Kwargs], bool]
+
+# Arguments of these types choose a kernel's code path. Sizes and Scalars are the caller's data.
+_SWITCHES = frozenset(
+    form for kind in ("bool", "int", "str", "ScalarType") for form in (kind, f"Optional[{kind}]")
+)
+
+
+def rules_for(faults: Iterable[Fault], backend_version: str | None) -> dict[Op, list[Fault]]:
+    """The faults that hold for this backend release and torch, under each overload they cover.
+
+    A rule for an op that this torch lacks is left out, as is an overload without the arguments
+    that the rule's conditions name.
+    """
+    rules: dict[Op, list[Fault]] = {}
+    for fault in dict.fromkeys(faults):
+        if not fault.applies_to(backend_version, str(torch.__version__)):
+            continue
+        name = fault.op.removesuffix(".default")
+        for op in overloads(name):
+            if name != fault.op and op.name() != name:
+                continue
+            if all(_can_hold(condition, op) for condition in fault.when):
+                rules.setdefault(op, []).append(fault)
+    return rules
+
+
+def matches(fault: Fault, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether this call of `op` meets all of the fault's conditions."""
+    return matcher(fault, op)(args, kwargs)
+
+
+@lru_cache(maxsize=4096)
+def matcher(fault: Fault, op: Op) -> Matcher:
+    """`matches` for one fault and op, with the look-ups done beforehand: keep it on a hot path."""
+    tests = [_condition_test(condition, op) for condition in fault.when]
+    if fault.inference_mode is not None:
+        tests.insert(0, lambda *_: torch.is_inference_mode_enabled() == fault.inference_mode)
+    if len(tests) == 1:
+        return tests[0]
+
+    def passes_all(args: Args, kwargs: Kwargs) -> bool:
+        for test in tests:  # noqa: SIM110 (a generator costs more than the tests)
+            if not test(args, kwargs):
+                return False
+        return True
+
+    return passes_all
+
+
+def fault_from_call(op: Op, args: Args, kwargs: Kwargs, status: str, reason: str) -> Fault:
+    """A rule for calls like this one: the same dtypes, ranks, layouts and switches, at any size."""
+    conditions: list[Condition] = []
+    for parameter in parameters(op):
+        value = parameter.read(args, kwargs)
+        if parameter.is_tensor:
+            conditions += [_like(parameter, tensor) for tensor in _tensors(value)]
+        elif parameter.kind in _SWITCHES:
+            conditions.append(Condition(parameter.name, value=(_plain(value),)))
+    name = op.name() if "." in op.name() else f"{op.name()}.default"
+    return Fault(name, status, reason, "observed", tuple(dict.fromkeys(conditions)))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _like(parameter: Parameter, tensor: Tensor) -> Condition:
+    dtype = (dtype_name(tensor.dtype),)
+    if tensor.numel() == 0:
+        return Condition(parameter.name, dtype, empty=True)
+    # A kernel that fails on contiguous input is not trusted with strided input either.
+    contiguous = None if _is_contiguous(tensor) else False
+    return Condition(parameter.name, dtype, (tensor.dim(),), contiguous=contiguous)
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.is_contiguous()
+
+
+def _tensors(value: Any) -> Sequence[Tensor]:
+    if isinstance(value, Tensor):
+        return (value,)
+    if isinstance(value, list | tuple):
+        return [item for item in value if isinstance(item, Tensor)]
+    return ()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return _plain(value[0])
+    return dtype_name(value) if isinstance(value, torch.dtype) else value
+
+
+def _subjects(arg: str, op: Op) -> list[Parameter]:
+    belongs: dict[str, Callable[[Parameter], bool]] = {
+        ANY_TENSOR: lambda parameter: parameter.is_tensor,
+        ANY_INPUT: lambda parameter: parameter.is_tensor and not parameter.is_out,
+        ANY_OUT: lambda parameter: parameter.is_out,
+        ANY_WRITTEN: lambda parameter: parameter.is_written,
+    }
+    return list(filter(belongs.get(arg, lambda parameter: parameter.name == arg), parameters(op)))
+
+
+def _can_hold(condition: Condition, op: Op) -> bool:
+    named = (condition.arg, condition.shape_unlike, condition.dtype_unlike, condition.holds)
+    return all(_subjects(name, op) for name in named if name is not None)
+
+
+def _condition_test(condition: Condition, op: Op) -> Matcher:
+    if not _can_hold(condition, op):
+        return lambda args, kwargs: False
+    readers = [parameter.read for parameter in _subjects(condition.arg, op)]
+    tests = _tensor_tests(condition, op)
+    given, values = condition.given, condition.value
+
+    def holds(args: Args, kwargs: Kwargs) -> bool:
+        for read in readers:
+            value = read(args, kwargs)
+            if given is not None and (value is not None) != given:
+                continue
+            if values and (isinstance(value, Tensor) or _plain(value) not in values):
+                continue
+            if not tests:
+                return True
+            for tensor in _tensors(value):
+                for test in tests:
+                    if not test(tensor, args, kwargs):
+                        break
+                else:
+                    return True
+        return False
+
+    return holds
+
+
+def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
+    """The condition's tests of one tensor, cheapest first."""
+    tests: list[_TensorTest] = []
+    if condition.dtype:
+        dtypes = frozenset(getattr(torch, name, None) for name in condition.dtype)
+        tests.append(lambda tensor, *_: tensor.dtype in dtypes)
+    if condition.rank:
+        tests.append(lambda tensor, *_: tensor.dim() in condition.rank)
+    if (min_rank := condition.min_rank) is not None:
+        tests.append(lambda tensor, *_: tensor.dim() >= min_rank)
+    if (min_size := condition.min_size) is not None:
+        tests.append(lambda tensor, *_: max(tensor.shape, default=1) >= min_size)
+    if (min_numel := condition.min_numel) is not None:
+        tests.append(lambda tensor, *_: tensor.numel() >= min_numel)
+    if condition.empty is not None:
+        tests.append(lambda tensor, *_: (tensor.numel() == 0) == condition.empty)
+    if condition.contiguous is not None:
+        tests.append(lambda tensor, *_: _is_contiguous(tensor) == condition.contiguous)
+    if condition.shape_unlike:
+        tests.append(_unlike("shape", _subjects(condition.shape_unlike, op)[0]))
+    if condition.dtype_unlike:
+        tests.append(_unlike("dtype", _subjects(condition.dtype_unlike, op)[0]))
+    if condition.holds:
+        read = _subjects(condition.holds, op)[0].read
+        tests.append(lambda tensor, args, kwargs: _holds(tensor, read(args, kwargs)))
+    return tests
+
+
+def _unlike(attribute: str, other: Parameter) -> _TensorTest:
+    return lambda tensor, args, kwargs: any(
+        getattr(tensor, attribute) != getattr(item, attribute)
+        for item in _tensors(other.read(args, kwargs))
+    )
+
+
+def _holds(tensor: Tensor, value: Any) -> bool:
+    # Counted on the device in float32, which every backend can sum, so one number crosses over.
+    return value is not None and tensor.eq(value).float().sum().item() > 0

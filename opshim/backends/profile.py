@@ -1,0 +1,173 @@
+"""A backend's kernel table and known faults, as a versioned data file. Imports no torch."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from opshim.backends.rules import (
+    Check,
+    Condition,
+    Fault,
+    checked,
+    is_count,
+    is_flag,
+    is_op_name,
+    is_text,
+    list_of,
+)
+from opshim.errors import InputError
+from opshim.files import read_json, write_atomic
+
+__all__ = ["Condition", "Fault", "Profile", "load_faults", "load_profile", "shipped_profiles"]
+
+FORMAT = 1
+SIZE_LIMIT = 32 * 2**20
+_SHIPPED = Path(__file__).with_name("profiles")
+
+_KINDS: dict[str, tuple[Check, str]] = {
+    "name": (is_text, "text"),
+    "backend": (is_text, "text"),
+    "version": (is_text, "text"),
+    "torch_version": (is_text, "text"),
+    "source": (is_text, "text"),
+    "estimate": (is_flag, "true or false"),
+    "fallback": (is_flag, "true or false"),
+    "max_rank": (is_count, "a whole number"),
+    "unsupported_dtypes": (list_of(is_text), "a list of dtype names"),
+    "autograd_kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
+    "kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What one release of a backend registers, cannot hold, and gets wrong."""
+
+    name: str
+    backend: str = ""
+    version: str = ""
+    torch_version: str = ""
+    source: str = ""
+    estimate: bool = False
+    kernels: frozenset[str] = frozenset()
+    autograd_kernels: frozenset[str] = frozenset()
+    fallback: bool = False
+    unsupported_dtypes: frozenset[str] = frozenset()
+    max_rank: int | None = None
+    faults: tuple[Fault, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = {"format": FORMAT}
+        for key in _KINDS:
+            value = getattr(self, key)
+            data[key] = sorted(value) if isinstance(value, frozenset) else value
+        return {**data, "faults": [fault.to_dict() for fault in self.faults]}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Profile:
+        if not isinstance(data, Mapping) or data.get("kernels") is None:
+            is_report = isinstance(data, Mapping) and "ops" in data
+            raise InputError(
+                "this is a report, not a profile"
+                if is_report
+                else "not an opshim profile: it has no 'kernels'"
+            )
+        _check_format(data, "profile")
+        values = checked("the profile", data, _KINDS)
+        values = {k: frozenset(v) if isinstance(v, tuple) else v for k, v in values.items()}
+        values.setdefault("name", values.get("backend", "profile"))
+        values.setdefault("backend", values["name"])
+        return cls(**values, faults=_faults_of(data))
+
+    def to_json(self) -> str:
+        """One kernel or fault a line, so that two releases compare well in any diff tool."""
+        entries = []
+        for key, value in self.to_dict().items():
+            text = json.dumps(value)
+            if isinstance(value, list) and value:
+                text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+            entries.append(f'  "{key}": {text}')
+        return "{\n" + ",\n".join(entries) + "\n}\n"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomic(Path(path), self.to_json())
+
+
+@cache
+def shipped_profiles() -> tuple[str, ...]:
+    """The names that `load_profile` knows."""
+    return tuple(sorted(path.stem for path in _SHIPPED.glob("*.json")))
+
+
+def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
+    """A shipped profile by its name, or any profile by its path."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise InputError(f"a profile is a name or a path, not {type(name_or_path).__name__}")
+    if isinstance(name_or_path, str) and name_or_path in shipped_profiles():
+        return _shipped(name_or_path)
+    path = Path(name_or_path)
+    if not os.path.exists(path):
+        raise InputError(
+            f"no profile {os.fspath(name_or_path)!r}: give a profile's path or one of "
+            + ", ".join(shipped_profiles())
+        )
+    data = read_json(path, SIZE_LIMIT)
+    try:
+        return Profile.from_dict(data)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def load_faults(path: str | os.PathLike[str]) -> tuple[Fault, ...]:
+    """The faults in a saved JSON report or a profile."""
+    if isinstance(path, str) and path in shipped_profiles():
+        return _shipped(path).faults
+    data = read_json(Path(path), SIZE_LIMIT)
+    try:
+        if isinstance(data, Mapping) and "kernels" in data:
+            return Profile.from_dict(data).faults
+        if not isinstance(data, Mapping) or not isinstance(data.get("ops"), list):
+            raise InputError("neither an opshim report nor a profile")
+        _check_format(data, "report")
+        return _faults_of(data) if "faults" in data else _faults_of_rows(data["ops"])
+    except InputError as error:
+        raise InputError(f"{os.fspath(path)}: {error}") from None
+
+
+@cache
+def _shipped(name: str) -> Profile:
+    return Profile.from_dict(read_json(_SHIPPED / f"{name}.json", SIZE_LIMIT))
+
+
+def _check_format(data: Mapping[str, Any], what: str) -> None:
+    found = data.get("format")
+    if not is_count(found) or not found:
+        raise InputError(f"not an opshim {what}: it has no 'format' number")
+    if found > FORMAT:
+        raise InputError(
+            f"the {what} has format {found}, and this opshim reads format {FORMAT}: upgrade opshim"
+        )
+
+
+def _faults_of(data: Mapping[str, Any]) -> tuple[Fault, ...]:
+    faults = data.get("faults", [])
+    if not isinstance(faults, list):
+        raise InputError("'faults' must be a list")
+    return tuple(Fault.from_dict(fault) for fault in faults)
+
+
+def _faults_of_rows(rows: list[Any]) -> tuple[Fault, ...]:
+    """A report with only the fixed keys has no conditions, so each bad op is avoided wholly."""
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise InputError("'ops' must be a list of objects")
+    return tuple(
+        Fault.from_dict({key: row.get(key) for key in ("op", "status", "reason")})
+        for row in rows
+        if row.get("status") in ("failed", "wrong")
+    )

@@ -1,0 +1,200 @@
+"""A known fault as data: which op, under what conditions, and how it is known. Imports no torch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from opshim.errors import InputError
+
+OP_NAME = re.compile(r"\w+::\w+(\.\w+)?", re.ASCII)
+
+# Besides an argument's name, a condition can be about one of these groups of tensors.
+ANY_TENSOR = "*"
+ANY_INPUT = "*input"
+ANY_OUT = "*out"
+ANY_WRITTEN = "*written"
+GROUPS = (ANY_TENSOR, ANY_INPUT, ANY_OUT, ANY_WRITTEN)
+
+Check = Callable[[Any], bool]
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def is_flag(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def is_op_name(value: Any) -> bool:
+    return is_text(value) and OP_NAME.fullmatch(value) is not None
+
+
+def list_of(check: Check) -> Check:
+    return lambda value: isinstance(value, list | tuple) and all(map(check, value))
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def _is_specifier(value: Any) -> bool:
+    try:
+        return is_text(value) and SpecifierSet(value) is not None
+    except InvalidSpecifier:
+        return False
+
+
+def checked(what: str, data: Any, kinds: Mapping[str, tuple[Check, str]]) -> dict[str, Any]:
+    """The keys of `data` that `kinds` names, each checked, with lists made tuples."""
+    if not isinstance(data, Mapping):
+        raise InputError(f"{what} must be an object, not {type(data).__name__}")
+    values = {}
+    for key, (check, expected) in kinds.items():
+        value = data.get(key)
+        if value is None:
+            continue
+        if not check(value):
+            raise InputError(f"{what}: {key!r} must be {expected}, not {value!r:.60}")
+        values[key] = tuple(value) if isinstance(value, list) else value
+    return values
+
+
+def _refuse_unknown(what: str, data: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    # A misspelt key would silently widen the rule to every call.
+    for key in data:
+        if key not in known:
+            raise InputError(f"{what} has the unknown key {key!r:.40}; known: {', '.join(known)}")
+
+
+def _set_fields(record: Any) -> dict[str, Any]:
+    values = ((field, getattr(record, field.name)) for field in fields(record))
+    return {
+        field.name: list(value) if isinstance(value, tuple) else value
+        for field, value in values
+        if value != field.default
+    }
+
+
+_CONDITION_KINDS: dict[str, tuple[Check, str]] = {
+    "arg": (
+        lambda value: is_text(value) and (value in GROUPS or value.isidentifier()),
+        f"an argument's name or one of {', '.join(GROUPS)}",
+    ),
+    "dtype": (list_of(is_text), "a list of dtype names"),
+    "rank": (list_of(is_count), "a list of ranks"),
+    "min_rank": (is_count, "a whole number"),
+    "min_size": (is_count, "a whole number"),
+    "min_numel": (is_count, "a whole number"),
+    "contiguous": (is_flag, "true or false"),
+    "empty": (is_flag, "true or false"),
+    "shape_unlike": (is_text, "an argument's name"),
+    "dtype_unlike": (is_text, "an argument's name"),
+    "holds": (is_text, "an argument's name"),
+    "given": (is_flag, "true or false"),
+    "value": (list_of(_is_plain), "a list of numbers, strings, booleans or null"),
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Holds when the argument `arg`, or one tensor of it, passes every test that is set."""
+
+    arg: str = ANY_TENSOR
+    dtype: tuple[str, ...] = ()
+    rank: tuple[int, ...] = ()
+    min_rank: int | None = None
+    min_size: int | None = None
+    min_numel: int | None = None
+    contiguous: bool | None = None
+    empty: bool | None = None
+    shape_unlike: str | None = None
+    dtype_unlike: str | None = None
+    holds: str | None = None
+    given: bool | None = None
+    value: tuple[Any, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"arg": self.arg, **_set_fields(self)}
+
+    @classmethod
+    def from_dict(cls, data: Any, what: str = "a condition") -> Condition:
+        values = checked(what, data, _CONDITION_KINDS)
+        _refuse_unknown(what, data, _CONDITION_KINDS)
+        return cls(**values)
+
+
+_FAULT_KINDS: dict[str, tuple[Check, str]] = {
+    "op": (is_op_name, "a name such as aten::mm or aten::sum.IntList_out"),
+    "status": (lambda value: value in ("failed", "wrong"), "'failed' or 'wrong'"),
+    "reason": (is_text, "text"),
+    "evidence": (lambda value: value in ("observed", "reported"), "'observed' or 'reported'"),
+    "when": (lambda value: isinstance(value, list | tuple), "a list of conditions"),
+    "inference_mode": (is_flag, "true or false"),
+    "aborts": (is_flag, "true or false"),
+    "versions": (_is_specifier, "a version range such as <=0.2.1"),
+    "torch_versions": (_is_specifier, "a version range such as <2.5"),
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A kernel that raises, aborts or lies on the calls that meet all the conditions `when`.
+
+    An `op` without an overload covers all its overloads; `.default` names the nameless one alone.
+    """
+
+    op: str
+    status: str
+    reason: str = ""
+    evidence: str = "observed"
+    when: tuple[Condition, ...] = ()
+    inference_mode: bool | None = None
+    aborts: bool = False
+    versions: str = ""
+    torch_versions: str = ""
+
+    def applies_to(self, backend_version: str | None, torch_version: str | None) -> bool:
+        return _within(backend_version, self.versions) and _within(
+            torch_version, self.torch_versions
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        data = {"op": self.op, "status": self.status, "evidence": self.evidence}
+        data |= _set_fields(self)
+        return {**data, "when": [condition.to_dict() for condition in self.when]}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Fault:
+        values = checked("a fault", data, _FAULT_KINDS)
+        if "op" not in values or "status" not in values:
+            raise InputError("a fault needs an 'op' and a 'status'")
+        what = f"the fault of {values['op']}"
+        _refuse_unknown(what, data, _FAULT_KINDS)
+        values["when"] = tuple(Condition.from_dict(item, what) for item in values.get("when", ()))
+        return cls(**values)
+
+
+def _within(version: str | None, specifier: str) -> bool:
+    """An unknown version counts as affected: a needless detour is better than a wrong number."""
+    if not specifier or not version:
+        return True
+    try:
+        # 0.2.5.dev240914 is how torch-directml spells its release 0.2.5.
+        parsed = Version(version)
+    except InvalidVersion:
+        return True
+    allowed = SpecifierSet(specifier, prereleases=True)
+    return Version(parsed.base_version) in allowed or (
+        specifier.startswith("==") and parsed in allowed
+    )
