@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import Parameter, parameters
+from opshim._torch.arguments import tensors_in
 from opshim._torch.ops import Op, overloads
+from opshim._torch.schema import Argument, describe
+from opshim._torch.switches import switch_names
 from opshim.backends.profile import load_faults
 from opshim.backends.rules import ANY_INPUT, ANY_OUT, ANY_TENSOR, ANY_WRITTEN, Condition, Fault
 
@@ -19,12 +21,8 @@ __all__ = ["fault_from_call", "load_faults", "matcher", "matches", "rules_for"]
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 Matcher = Callable[[Args, Kwargs], bool]
+_Reader = Callable[[Args, Kwargs], Any]
 _TensorTest = Callable[[Tensor, Args, Kwargs], bool]
-
-# Arguments of these types choose a kernel's code path. Sizes and Scalars are the caller's data.
-_SWITCHES = frozenset(
-    form for kind in ("bool", "int", "str", "ScalarType") for form in (kind, f"Optional[{kind}]")
-)
 
 
 def rules_for(faults: Iterable[Fault], backend_version: str | None) -> dict[Op, list[Fault]]:
@@ -72,12 +70,11 @@ def matcher(fault: Fault, op: Op) -> Matcher:
 def fault_from_call(op: Op, args: Args, kwargs: Kwargs, status: str, reason: str) -> Fault:
     """A rule for calls like this one: the same dtypes, ranks, layouts and switches, at any size."""
     conditions: list[Condition] = []
-    for parameter in parameters(op):
-        value = parameter.read(args, kwargs)
-        if parameter.is_tensor:
-            conditions += [_like(parameter, tensor) for tensor in _tensors(value)]
-        elif parameter.kind in _SWITCHES:
-            conditions.append(Condition(parameter.name, value=(_plain(value),)))
+    for argument in describe(op).arguments:
+        value = _reader(op, argument)(args, kwargs)
+        conditions += [_like(argument, tensor) for tensor in tensors_in([value])]
+        if argument.name in switch_names(op):
+            conditions.append(Condition(argument.name, value=(_plain(value),)))
     name = op.name() if "." in op.name() else f"{op.name()}.default"
     return Fault(name, status, reason, "observed", tuple(dict.fromkeys(conditions)))
 
@@ -86,25 +83,28 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _like(parameter: Parameter, tensor: Tensor) -> Condition:
+def _like(argument: Argument, tensor: Tensor) -> Condition:
     dtype = (dtype_name(tensor.dtype),)
     if tensor.numel() == 0:
-        return Condition(parameter.name, dtype, empty=True)
+        return Condition(argument.name, dtype, empty=True)
     # A kernel that fails on contiguous input is not trusted with strided input either.
     contiguous = None if _is_contiguous(tensor) else False
-    return Condition(parameter.name, dtype, (tensor.dim(),), contiguous=contiguous)
+    return Condition(argument.name, dtype, (tensor.dim(),), contiguous=contiguous)
 
 
 def _is_contiguous(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.is_contiguous()
 
 
-def _tensors(value: Any) -> Sequence[Tensor]:
-    if isinstance(value, Tensor):
-        return (value,)
-    if isinstance(value, list | tuple):
-        return [item for item in value if isinstance(item, Tensor)]
-    return ()
+def _reader(op: Op, argument: Argument) -> _Reader:
+    position, name, default = (
+        describe(op).names.index(argument.name),
+        argument.name,
+        argument.default,
+    )
+    return lambda args, kwargs: (
+        args[position] if position < len(args) else kwargs.get(name, default)
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -113,14 +113,15 @@ def _plain(value: Any) -> Any:
     return dtype_name(value) if isinstance(value, torch.dtype) else value
 
 
-def _subjects(arg: str, op: Op) -> list[Parameter]:
-    belongs: dict[str, Callable[[Parameter], bool]] = {
-        ANY_TENSOR: lambda parameter: parameter.is_tensor,
-        ANY_INPUT: lambda parameter: parameter.is_tensor and not parameter.is_out,
-        ANY_OUT: lambda parameter: parameter.is_out,
-        ANY_WRITTEN: lambda parameter: parameter.is_written,
+def _subjects(arg: str, op: Op) -> list[_Reader]:
+    groups: dict[str, Callable[[Argument], bool]] = {
+        ANY_TENSOR: lambda argument: "Tensor" in argument.type,
+        ANY_INPUT: lambda argument: "Tensor" in argument.type and not argument.is_out,
+        ANY_OUT: lambda argument: argument.is_out,
+        ANY_WRITTEN: lambda argument: argument.written,
     }
-    return list(filter(belongs.get(arg, lambda parameter: parameter.name == arg), parameters(op)))
+    belongs = groups.get(arg, lambda argument: argument.name == arg)
+    return [_reader(op, argument) for argument in describe(op).arguments if belongs(argument)]
 
 
 def _can_hold(condition: Condition, op: Op) -> bool:
@@ -131,7 +132,7 @@ def _can_hold(condition: Condition, op: Op) -> bool:
 def _condition_test(condition: Condition, op: Op) -> Matcher:
     if not _can_hold(condition, op):
         return lambda args, kwargs: False
-    readers = [parameter.read for parameter in _subjects(condition.arg, op)]
+    readers = _subjects(condition.arg, op)
     tests = _tensor_tests(condition, op)
     given, values = condition.given, condition.value
 
@@ -144,7 +145,7 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
                 continue
             if not tests:
                 return True
-            for tensor in _tensors(value):
+            for tensor in (value,) if isinstance(value, Tensor) else tensors_in([value]):
                 for test in tests:
                     if not test(tensor, args, kwargs):
                         break
@@ -178,15 +179,15 @@ def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
     if condition.dtype_unlike:
         tests.append(_unlike("dtype", _subjects(condition.dtype_unlike, op)[0]))
     if condition.holds:
-        read = _subjects(condition.holds, op)[0].read
+        read = _subjects(condition.holds, op)[0]
         tests.append(lambda tensor, args, kwargs: _holds(tensor, read(args, kwargs)))
     return tests
 
 
-def _unlike(attribute: str, other: Parameter) -> _TensorTest:
+def _unlike(attribute: str, other: _Reader) -> _TensorTest:
     return lambda tensor, args, kwargs: any(
         getattr(tensor, attribute) != getattr(item, attribute)
-        for item in _tensors(other.read(args, kwargs))
+        for item in tensors_in([other(args, kwargs)])
     )
 
 
