@@ -1,0 +1,62 @@
+"""torch's own decomposition tables, made fit to run eagerly on a device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class _PrimsAsAten(TorchFunctionMode):
+    """Runs each `prims` op as the aten call that it stands for.
+
+    Dispatching a prim imports dynamo, which takes longer than importing torch, and then runs the
+    prim's shape function in Python on every call.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+            func = vars(func).get("impl_aten", func)
+        return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _table() -> dict[str, Callable[..., Any]]:
+    from torch._decomp import decomposition_table
+
+    return {
+        op.name(): function
+        for op, function in decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
+    }
+
+
+def decomposed_names() -> list[str]:
+    """The aten ops that torch has a decomposition of."""
+    return sorted(_table())
+
+
+def torch_decomposition(name: str) -> Callable[..., Any] | None:
+    """torch's decomposition of the named op, if it has one."""
+    function = _table().get(name)
+    if function is None:
+        return None
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._EnableTorchFunction(), _PrimsAsAten():
+            return function(*args, **kwargs)
+
+    run.__name__ = run.__qualname__ = f"torch's {name}"
+    return run
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors lie in one storage. Opaque tensors have none, so views count too."""
+    if first is second or torch._C._is_alias_of(first, second):
+        return True
+    return first._base is not None and (first._base is second or first._base is second._base)

@@ -1,0 +1,8 @@
+"""Missing ops written in terms of other ops, so that the data stays on the device.
+
+Every module of this package is searched for functions decorated with `registry.decomposes`.
+"""
+
+from opshim.impls.decompositions.registry import find
+
+__all__ = ["find"]

@@ -1,0 +1,125 @@
+"""What the families share: type rules, and a few small building blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from opshim.errors import Declined
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+aten = torch.ops.aten
+HALVES = (torch.float16, torch.bfloat16)
+INF = float("inf")
+NAN = float("nan")
+
+
+def need(condition: object, what: str) -> None:
+    """Declines the call unless the condition holds. The CPU then serves it, or raises its error."""
+    if not condition:
+        raise Declined(f"the decomposition needs {what}")
+
+
+def widen(value: Any) -> Any:
+    """A half-precision tensor as float32, which is what the CPU computes it in."""
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value
+
+
+def _narrow(result: Any, dtype: torch.dtype) -> Any:
+    if isinstance(result, tuple):
+        return tuple(_narrow(item, dtype) for item in result)
+    if isinstance(result, Tensor) and result.is_floating_point() and result.dtype != dtype:
+        return result.to(dtype)
+    return result
+
+
+def floating(function: F) -> F:
+    """For real floating-point arguments of one type. Half precision is rounded once, at the end."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        dtypes = {x.dtype for x in tensors if x.is_floating_point() or x.is_complex()}
+        need(len(dtypes) == 1 and tensors[0].is_floating_point(), "one real floating-point type")
+        dtype = dtypes.pop()
+        if dtype not in HALVES:
+            return function(*args, **kwargs)
+        return _narrow(function(*map(widen, args), **kwargs), dtype)
+
+    return cast(F, run)
+
+
+def promote(*operands: Any, to_float: bool = False) -> tuple[torch.dtype, list[Tensor]]:
+    """The result type of one or two real operands, and the operands as device tensors of it.
+
+    A number or a CPU scalar can stand for either operand.
+    """
+    first = operands[0]
+    dtype = torch.result_type(*operands) if len(operands) == 2 else first.dtype
+    need(not dtype.is_complex, "real numbers")
+    if to_float and not dtype.is_floating_point:
+        dtype = torch.get_default_dtype()
+    devices = [x.device for x in operands if isinstance(x, Tensor)]
+    device = next((d for d in devices if d.type != "cpu"), devices[0])
+    return dtype, [
+        x.to(device, dtype)
+        if isinstance(x, Tensor)
+        else torch.full((), x, dtype=dtype, device=device)
+        for x in operands
+    ]
+
+
+def pointwise(arity: int, to_float: bool = False) -> Callable[[F], F]:
+    """For a pointwise op whose first `arity` arguments follow torch's type promotion."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            dtype, operands = promote(*args[:arity], to_float=to_float)
+            return _narrow(function(*map(widen, operands), *args[arity:], **kwargs), dtype)
+
+        return cast(F, run)
+
+    return decorate
+
+
+def pick(condition: Tensor, if_true: Tensor | float, if_false: Tensor | float) -> Tensor:
+    """`torch.where`, with numbers made in the other operand's type and not in float64."""
+    like = if_true if isinstance(if_true, Tensor) else if_false
+    assert isinstance(like, Tensor)
+    a, b = (x if isinstance(x, Tensor) else like.new_full((), x) for x in (if_true, if_false))
+    return torch.where(condition, a, b)
+
+
+def wrap(dim: int, rank: int) -> int:
+    """A dimension counted from the front."""
+    rank = max(rank, 1)
+    need(-rank <= dim < rank, "a dimension in range")
+    return dim % rank
+
+
+def along(vector: Tensor, dim: int, rank: int) -> Tensor:
+    """A vector shaped to broadcast along one dimension."""
+    return vector.reshape([vector.numel() if d == dim else 1 for d in range(rank)])
+
+
+def positions(x: Tensor, dim: int) -> Tensor:
+    """0, 1, 2... along one dimension of `x`, shaped to broadcast against it."""
+    return along(torch.arange(x.shape[dim], device=x.device), dim, x.dim())
+
+
+def per_dim(values: int | Sequence[int], count: int) -> list[int]:
+    """A size argument with one entry for each of `count` dimensions."""
+    listed = [values] if isinstance(values, int) else list(values)
+    need(len(listed) in (1, count), f"one size or {count}")
+    return listed * count if len(listed) == 1 else listed
+
+
+def reduce_loss(loss: Tensor, reduction: int) -> Tensor:
+    """Applies a loss's `reduction` argument: none, mean or sum."""
+    return loss if reduction == 0 else loss.mean() if reduction == 1 else loss.sum()
