@@ -1,0 +1,175 @@
+"""Runs one entry's samples, in each form and layout, on the CPU and on the device."""
+
+from __future__ import annotations
+
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.opinfo import database, tree_leaves, tree_map
+from opshim.conformance import compare, reasons, samples
+from opshim.conformance.results import Failure, Outcome, Plan
+from opshim.conformance.samples import Placer, Sample, tensors_in
+
+_CPU = torch.device("cpu")
+_DOUBLE = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+
+
+@dataclass
+class Case:
+    """One sample in one form and layout. `run` gives everything about it that can be compared."""
+
+    name: str
+    sample: Sample
+    form: str
+    layout: str
+
+    def run(self, device: torch.device, double: bool = False) -> compare.Labelled:
+        entry = database()[self.name]
+        placer = Placer(device, self.layout, _DOUBLE if double else {})
+        args, kwargs = placer.sample(self.name, self.sample, grad=self.form == "grad")
+        function = entry.inplace_variant if self.form == "inplace" else entry.op
+        targets = tensors_in(args[0]) if self.form == "inplace" else []
+        if self.form == "out":
+            kwargs["out"] = self._outputs(placer)
+            targets = tensors_in(kwargs["out"])
+        torch.manual_seed(0)
+        result = function(*args, **kwargs)
+        seen = _labelled("result", result)
+        if self.form == "grad":
+            seen += _labelled("gradient", self._gradients(result, (args, kwargs), placer))
+        if targets:
+            same = [x is target for x, target in zip(tensors_in(result), targets, strict=False)]
+            seen += _labelled("returns its argument", same)
+        return seen + _labelled("memory of input", placer.buffers)
+
+    def _outputs(self, placer: Placer) -> Any:
+        """Arguments for `out=`: empty ones to be resized, or strided ones full of other values."""
+        args, kwargs = Placer(_CPU, "given", placer.dtypes).sample(self.name, self.sample, False)
+        result = database()[self.name].op(*args, **kwargs)
+
+        def output(like: Tensor) -> Tensor:
+            if self.layout == "strided":
+                return placer.tensor(torch.ones(like.shape, dtype=like.dtype))
+            return torch.empty(0, dtype=like.dtype, device=placer.device)
+
+        return output(result) if isinstance(result, Tensor) else tuple(map(output, result))
+
+    def _gradients(self, result: Any, inputs: Any, placer: Placer) -> Any:
+        outputs = [x for x in tensors_in(self.sample.for_grad(result)) if x.requires_grad]
+        leaves = [x for x in tensors_in(inputs) if x.requires_grad]
+        if not outputs or not leaves:
+            return []
+        generator = torch.Generator().manual_seed(1)
+        # Eighths are exact in every dtype, so the float64 run starts from the same numbers.
+        weights = [
+            placer.tensor((torch.randint(-16, 17, x.shape, generator=generator) / 8).to(x.dtype))
+            for x in outputs
+        ]
+        return torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
+
+
+def _labelled(label: str, value: Any) -> list[tuple[str, Any]]:
+    def fetch(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        x = x.detach().cpu()
+        return x.resolve_conj().resolve_neg() if x.layout == torch.strided else x.to_dense()
+
+    return [(f"{label} {i}", x) for i, x in enumerate(tree_leaves(tree_map(fetch, value)))]
+
+
+def cases_of(name: str, dtype: torch.dtype, plan: Plan) -> Iterator[Case]:
+    entry = database()[name]
+    grad = "grad" in plan.forms and samples.differentiable(entry, dtype)
+    for sample in samples.samples_of(entry, dtype, plan):
+        possible = {
+            "value": True,
+            "grad": grad,
+            "inplace": entry.inplace_variant is not None and not sample.broadcasts,
+            "out": entry.supports_out,
+        }
+        for form in plan.forms:
+            if possible.get(form):
+                yield from (Case(name, sample, form, layout) for layout in plan.layouts)
+
+
+def check_entry(
+    name: str,
+    dtype: str,
+    device: torch.device,
+    plan: Plan,
+    same_draws: bool = False,
+    announce: Callable[[Case], None] = lambda case: None,
+) -> Outcome:
+    """Checks one entry in this process, under whatever patch is active.
+
+    `same_draws` says that the device draws from the CPU's generator, so random values must match.
+    """
+    if name in reasons.NOT_DENSE:
+        return Outcome(name, dtype, "skipped", reason=reasons.NOT_DENSE[name])
+    outcome, started = Outcome(name, dtype, "passed"), time.perf_counter()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = list(cases_of(name, samples.dtype_named(dtype), plan))
+        if "errors" in plan.forms:
+            refused = samples.refused_samples(database()[name])
+            cases += [Case(name, sample, "errors", "given") for sample in refused]
+        for case in cases:
+            announce(case)
+            _check(case, device, same_draws, outcome)
+    if outcome.failures:
+        outcome.status = "failed"
+    elif not outcome.cases:
+        outcome.status, outcome.reason = "skipped", "the CPU runs none of its dense samples"
+    outcome.seconds = round(time.perf_counter() - started, 3)
+    return outcome
+
+
+def _check(case: Case, device: torch.device, same_draws: bool, outcome: Outcome) -> None:
+    def fail(kind: str, message: str) -> None:
+        where = (case.form, case.layout, case.sample.index)
+        outcome.failures.append(Failure(*where, kind, message[:300], str(case.sample)))
+
+    expected = _on_cpu(case)
+    if (expected is None) != (case.form == "errors"):
+        return
+    drew = not torch.equal(torch.get_rng_state(), _unused_generator())
+    outcome.cases += 1
+    try:
+        actual = case.run(device)
+    except Exception as error:
+        if expected is not None:
+            fail("raised", f"{type(error).__name__}: {' '.join(str(error).split())}")
+        return
+    if expected is None:
+        fail("wrong", "returns a result where the CPU raises")
+        return
+    values = case.name not in reasons.UNINITIALISED and (same_draws or not drew)
+    precise = functools.cache(lambda: _on_cpu(case, double=True))
+    if message := compare.difference(actual, expected, precise, values):
+        fail("wrong", message)
+
+
+def _on_cpu(case: Case, double: bool = False) -> compare.Labelled | None:
+    """The reference, or None if the CPU refuses this form of this sample."""
+    try:
+        return case.run(_CPU, double)
+    except Exception:
+        return None
+
+
+@functools.cache
+def _unused_generator() -> Tensor:
+    return torch.Generator().manual_seed(0).get_state()
