@@ -1,0 +1,84 @@
+"""The options that several commands share."""
+
+import argparse
+import errno
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from opshim.files import check_writable
+from opshim.report.output import FORMATS, Renderable, format_for
+
+if TYPE_CHECKING:
+    import torch
+
+
+def add_device_options(parser: argparse.ArgumentParser, emulate_all: bool = False) -> None:
+    """Add `--backend NAME | --emulate PROFILE`."""
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument(
+        "--backend",
+        metavar="NAME",
+        help="a device of this machine: directml, vulkan, ocl, mps, xpu, cuda, opencl or opencl:N",
+    )
+    group.add_argument(
+        "--emulate",
+        metavar="PROFILE",
+        help="that backend's gaps, on any machine: directml, directml-0.2.0, ocl, vulkan, webgpu, "
+        "mps, bare or a profile's path" + ("; `all` compares every profile" if emulate_all else ""),
+    )
+
+
+def chosen_device(args: argparse.Namespace) -> "torch.device":
+    """The device that the options name; with neither, the accelerator, else emulated DirectML."""
+    import opshim
+
+    if args.emulate is not None:
+        return opshim.emulate(args.emulate)
+    if args.backend is not None:
+        return opshim.device(args.backend)
+    device = opshim.device()
+    if device.type != "cpu":
+        return device
+    notice("no accelerator found, so emulating DirectML (choose with --backend or --emulate)")
+    return opshim.emulate("directml")
+
+
+def notice(message: str) -> None:
+    """Tell the user something, apart from the command's output."""
+    print(f"opshim: {message}", file=sys.stderr)
+
+
+def add_output_options(parser: argparse.ArgumentParser, formats: Sequence[str] = FORMATS) -> None:
+    """Add `--format` and `-o FILE`."""
+    parser.add_argument(
+        "--format", choices=formats, help="default: the format of FILE's suffix, else table"
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="write to FILE instead of printing")
+
+
+def check_output(args: argparse.Namespace) -> None:
+    """Refuse a bad `-o FILE` before any work is done. Pins it against a script's `chdir`."""
+    if args.output == "-":
+        args.output = None
+    if args.output is not None:
+        check_writable(args.output)
+        args.format = getattr(args, "format", None) or format_for(args.output)
+        args.output = os.path.abspath(args.output)
+
+
+def emit(result: Renderable, args: argparse.Namespace) -> None:
+    """Save or print `result` as `--format` and `-o` ask."""
+    check_output(args)
+    if args.output is not None:
+        result.save(args.output, args.format)
+        notice(f"wrote {args.output}")
+        return
+    try:
+        result.show(sys.stdout, args.format or "table")
+    except OSError as error:
+        # The reader of a pipe, such as `head`, has seen enough. Windows says EINVAL for that.
+        if error.errno not in (errno.EPIPE, errno.EINVAL):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit

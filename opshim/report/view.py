@@ -1,0 +1,153 @@
+"""What a report shows, in every format: the verdict, the gaps, and the rest folded away."""
+
+from collections import defaultdict
+
+from opshim.report.data import Report, Row
+from opshim.report.document import (
+    Block,
+    Cell,
+    Chart,
+    Code,
+    Column,
+    Document,
+    Facts,
+    Fold,
+    Heading,
+    Line,
+    Paragraph,
+    Table,
+    Tone,
+)
+from opshim.report.text import clip, count, duration, percent, size, some
+
+ROUTE_TONES: dict[str, Tone] = {
+    "native": "muted",
+    "custom": "good",
+    "decomposition": "good",
+    "opencl": "good",
+    "cpu": "warn",
+    "none": "bad",
+}
+_TONES: dict[str, Tone] = {"failed": "warn", "wrong": "bad"}
+
+_COSTS = [Column("calls", "number"), Column("time", "number")]
+_GAP_COLUMNS = [
+    Column("op", "code"),
+    Column("status", below=True),
+    Column("phase", below=True),
+    Column("route"),
+    *_COSTS,
+    Column("copied", "number"),
+    Column("where", "code", below=True),
+]
+_NATIVE_COLUMNS = [Column("op", "code"), Column("phase", below=True), *_COSTS]
+
+
+def verdict(report: Report) -> tuple[Cell, str]:
+    """Whether the model runs: in a word or two, and in a sentence."""
+    gaps = report.gaps
+    if unserved := {row.op for row in report.unserved}:
+        ops = count(len(unserved), "op")
+        return Cell("no", "bad"), f"Does not run: {ops} could not be served."
+    if report.error:
+        return Cell("error", "bad"), "Stopped by an error, so this report is partial."
+    if not report.ops and report.traced:
+        return Cell("nothing ran", "bad"), "Nothing ran on the device."
+    if wrong := {row.op for row in gaps if (row.status, row.route) == ("wrong", "native")}:
+        ops = count(len(wrong), "op")
+        return Cell("wrongly", "bad"), f"Runs, but kept the wrong results of {ops}."
+    if not gaps:
+        sentence = "Runs natively: no gaps." if report.traced else "No gap was met."
+        return Cell("natively" if report.traced else "no gaps", "good"), sentence
+    filled = f"Runs with opshim: {count(len({row.op for row in gaps}), 'gap')} filled"
+    if off_device := len(report.op_names - report.on_device_ops):
+        return Cell("with opshim", "warn"), f"{filled}, {off_device:,} through the CPU."
+    return Cell("with opshim", "good"), f"{filled}, none through the CPU."
+
+
+def describe(report: Report) -> Document:
+    word, sentence = verdict(report)
+    blocks: list[Block] = [Paragraph(sentence, word.tone), *_shares(report)]
+    if report.error:
+        blocks.append(Code(clip(report.error.strip(), 4000)))
+    if gaps := report.gaps:
+        blocks += [Heading("Gaps, costliest first"), Table(_GAP_COLUMNS, list(map(_gap, gaps)))]
+    blocks += _time_by_route(report)
+    if native := [row for row in report.ops if not report.is_gap(row)]:
+        native.sort(key=lambda row: (-row.seconds, -row.calls, row.op))
+        lines = [Line([Cell(row.op), _phases(row), *_costs(row)]) for row in native]
+        calls = count(sum(row.calls for row in native), "call")
+        summary = f"The backend served {calls} of {count(len({row.op for row in native}), 'op')}."
+        blocks.append(Fold(summary, [Table(_NATIVE_COLUMNS, lines)]))
+    blocks += [Paragraph(clip(note, 1000)) for note in report.notes]
+    if facts := environment_facts(report):
+        blocks.append(Paragraph(facts, "muted"))
+    return Document(f"opshim report: {clip(report.backend_label, 200)}", blocks)
+
+
+def environment_facts(report: Report, device: bool = True) -> str:
+    values = {"device": device and report.backend.get("device"), **report.environment}
+    return clip(", ".join(f"{key} {value}" for key, value in values.items() if value), 1000)
+
+
+def _shares(report: Report) -> list[Block]:
+    if not report.traced:
+        return [Paragraph("Native ops were not traced, so there are no shares to give.")]
+    if not report.ops:
+        return []
+    total = count(len(report.op_names), "op")
+    native = f"{percent(report.native_share)} ({len(report.native_ops):,} of {total})"
+    on_device = f"{percent(report.on_device_share)} ({len(report.on_device_ops):,} of {total})"
+    return [Facts([("Native", native), ("On the device", on_device)])]
+
+
+def _phases(row: Row) -> Cell:
+    return Cell(", ".join(row.phases))
+
+
+def _costs(row: Row) -> list[Cell]:
+    return [Cell(f"{row.calls:,}", value=row.calls), Cell(duration(row.seconds), value=row.seconds)]
+
+
+def _gap(row: Row) -> Line:
+    where = ", ".join(clip(place, 120) for place in row.modules[:1] + row.lines[:1])
+    cells = [
+        Cell(row.op),
+        # The backend has the op, so only `force` can have sent it elsewhere.
+        Cell("forced" if row.status == "native" else row.status, _TONES.get(row.status, "plain")),
+        _phases(row),
+        Cell(row.route, ROUTE_TONES.get(row.route, "plain")),
+        *_costs(row),
+        Cell(size(row.bytes_copied), value=row.bytes_copied),
+        Cell(where),
+    ]
+    needs_reason = row.route == "none" or row.status in ("failed", "wrong")
+    return Line(cells, clip(row.reason, 400) if needs_reason else "", _details(row))
+
+
+def _details(row: Row) -> list[Block]:
+    facts = [
+        ("Reason", row.reason),
+        ("Called by", some([op for op in row.via if op != row.op], 8)),
+        ("Modules", some(row.modules, 8) if len(row.modules) > 1 else ""),
+        ("Lines", some(row.lines, 8) if len(row.lines) > 1 else ""),
+        *(("Arguments", signature) for signature in row.signatures[:3]),
+    ]
+    shown = [(label, clip(value, 1000)) for label, value in facts if value]
+    blocks: list[Block] = [Facts(shown)] if shown else []
+    if row.reproduction:
+        blocks.append(Code(row.reproduction.rstrip(), "python"))
+    return blocks
+
+
+def _time_by_route(report: Report) -> list[Block]:
+    seconds: dict[str, float] = defaultdict(float)
+    for row in report.ops:
+        seconds[row.route] += row.seconds
+    total = sum(seconds.values())
+    bars = []
+    for route, spent in sorted(seconds.items(), key=lambda item: -item[1]):
+        if spent:
+            text = f"{duration(spent)} ({percent(spent / total)})"
+            bars.append((route, Cell(text, ROUTE_TONES.get(route, "plain"), spent)))
+    return [Chart("Time by route", bars)] if bars else []
