@@ -50,6 +50,17 @@ def accelerator_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.devi
     return None
 
 
+def memory_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory. Opaque tensors have no storage, only a base."""
+    if torch._C._has_storage(tensor):
+        return tensor.untyped_storage()._cdata
+    return (tensor if tensor._base is None else tensor._base)._cdata
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
 @cache
 def _strict_tensor_positions(op: Op) -> tuple[int, ...]:
     if torch._C._should_allow_numbers_as_tensors(op._opname):

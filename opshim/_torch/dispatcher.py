@@ -1,0 +1,122 @@
+"""Reading the dispatcher's table, and changing it for a while."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+
+from opshim._torch.arguments import with_tensors_for_numbers
+from opshim._torch.ops import Op
+
+Kernel = Callable[..., Any]
+#: Called as `handler(native, args, kwargs)`, where `native(*args, **kwargs)` is the old kernel.
+Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Any]
+
+IMPLICIT = "CompositeImplicitAutograd"
+EXPLICIT = "CompositeExplicitAutograd"
+#: The key of the generated kernel that allocates a result and calls the op's `.out` form.
+DELEGATING = "CompositeExplicitAutogradNonFunctional"
+
+CAN_REACH_OVERRIDDEN_KERNELS = hasattr(torch.library, "get_kernel")
+
+_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+_CPU = torch._C.DispatchKeySet(DispatchKey.CPU)
+
+
+def has_kernel(name: str, key: str) -> bool:
+    """Whether a kernel is registered on exactly this key. Fallbacks and aliases do not count."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def registered(key: str) -> frozenset[str]:
+    """The names of all ops with a kernel on exactly this key."""
+    return frozenset(torch._C._dispatch_get_registrations_for_dispatch_key(key))
+
+
+def has_fallback(key: str) -> bool:
+    return torch._C._dispatch_has_backend_fallback(getattr(DispatchKey, key))
+
+
+def key_of(device_type: str) -> str:
+    """The dispatch key of a device type's dense tensors."""
+    if device_type == private_device_type():
+        return "PrivateUse1"
+    return torch._C._dispatch_key_for_device(device_type)
+
+
+def private_device_type() -> str:
+    return torch._C._get_privateuse1_backend_name()
+
+
+def cpu_kernel(op: Op) -> Kernel:
+    """The op's CPU kernel, whatever its arguments' device. Safe only if it reads no data."""
+    return partial(op._handle.redispatch_boxed, _CPU)
+
+
+class Kernels:
+    """Python kernels that stay in the dispatcher until `remove()`."""
+
+    def __init__(self) -> None:
+        # `torch.library.Library` refuses a second Python kernel for an op on old releases.
+        self._libraries: dict[str, Any] = {}
+
+    def register(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
+        namespace, _, rest = name.partition("::")
+        if namespace not in self._libraries:
+            self._libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
+        self._libraries[namespace].impl(rest, key, kernel, with_keyset)
+
+    def override(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
+        """Register over an existing kernel, without torch's warning about doing so."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.register(name, key, kernel, with_keyset=with_keyset)
+
+    def intercept(self, op: Op, key: str, handler: Handler) -> None:
+        """Put `handler` in front of the kernel that serves `op` on a backend's key."""
+        if CAN_REACH_OVERRIDDEN_KERNELS:
+            call = torch.library.get_kernel(op, key).call_boxed
+
+            def guard(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+                args = with_tensors_for_numbers(op, args)
+                return handler(partial(call, keyset), args, kwargs)
+
+            self.override(op.name(), key, guard, with_keyset=True)
+        else:
+            self.override(op.name(), "BackendSelect", _selector(op, key, handler), with_keyset=True)
+
+    def remove(self) -> None:
+        for library in self._libraries.values():
+            library.reset()
+        self._libraries.clear()
+
+
+def _selector(op: Op, key: str, handler: Handler) -> Kernel:
+    """A guard for torch 2.4, where an override hides the old kernel for good.
+
+    It sits on BackendSelect, just above every backend, and passes other devices' calls on. For a
+    factory it replaces torch's own kernel there, whose job is to read the key from `device=`.
+    """
+    wanted = getattr(DispatchKey, key)
+    is_factory = has_kernel(op.name(), "BackendSelect")
+
+    def guard(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        below = keyset & _BELOW_BACKEND_SELECT
+        if is_factory:
+            device = kwargs.get("device")
+            if device is not None or not any(isinstance(a, torch.Tensor) for a in args):
+                name = key_of(device.type if device is not None else "cpu")
+                if kwargs.get("layout") not in (None, torch.strided):
+                    sparse = kwargs["layout"] == torch.sparse_coo
+                    name = ("Sparse" if sparse else "SparseCsr") + name
+                below = below | torch._C.DispatchKeySet(getattr(DispatchKey, name))
+        args = with_tensors_for_numbers(op, args)
+        native = partial(op.redispatch, below)
+        if below.highestPriorityTypeId() != wanted:
+            return native(*args, **kwargs)
+        return handler(native, args, kwargs)
+
+    return guard

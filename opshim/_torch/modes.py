@@ -1,0 +1,69 @@
+"""Dispatch modes, and what autograd knows about the op that is running."""
+
+from functools import partial, reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = [
+    "Mode",
+    "backward_node",
+    "count_versions",
+    "graph_task",
+    "honour_lazy_bits",
+    "next_node_number",
+    "without_autograd_or_autocast",
+    "without_modes",
+    "without_torch_function",
+]
+
+without_modes = _disable_current_modes
+without_torch_function = torch._C.DisableTorchFunction
+#: The id of the backward pass that this thread is in, or -1.
+graph_task = torch._C._current_graph_task_id
+next_node_number = torch._C._autograd._get_sequence_nr
+
+_set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+_CONJUGATE, _NEGATIVE = DispatchKey.Conjugate, DispatchKey.Negative
+
+_ABOVE_KERNELS = reduce(
+    or_,
+    (
+        torch._C.DispatchKeySet(key)
+        for name, key in DispatchKey.__members__.items()
+        if name.startswith("Autocast") or name in ("AutogradFunctionality", "AutogradOther")
+    ),
+)
+#: A kernel's own ops must be neither recorded for backward nor cast a second time.
+without_autograd_or_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _ABOVE_KERNELS)
+
+
+class Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # True would import dynamo at the first op, which takes longer than importing torch.
+        return False
+
+
+def honour_lazy_bits() -> None:
+    """Let kernels called from a mode see conjugate and negative views.
+
+    Torch switches off every key above Python while a mode runs, so a kernel that calls `conj()`
+    and then `mul()` would get a wrong number. Torch restores the keys when the mode returns.
+    """
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+
+
+def count_versions() -> None:
+    """Let kernels called from a mode bump version counters, as foreach ops do from within."""
+    _set_excluded(DispatchKey.ADInplaceOrView, False)
+
+
+def backward_node() -> tuple[str, int] | None:
+    """The name and sequence number of the autograd node that is running on this thread."""
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())

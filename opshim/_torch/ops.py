@@ -1,0 +1,72 @@
+"""Operators by name. A name is what the dispatcher prints: `aten::mm`, `aten::amax.out`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload as Op
+
+__all__ = ["Op", "all_op_names", "lookup", "overloads", "qualified", "watch_new_ops"]
+
+
+def all_op_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
+
+
+def qualified(name: str) -> str:
+    """`mm` and `aten.mm` as `aten::mm`."""
+    if "::" in name:
+        return name
+    return "aten::" + name.removeprefix("torch.ops.").removeprefix("aten.")
+
+
+def _packet(name: str) -> Any:
+    namespace, _, base = name.partition("::")
+    try:
+        packet = getattr(getattr(torch.ops, namespace), base)
+    except (AttributeError, RuntimeError):
+        return None
+    return packet if isinstance(packet, torch._ops.OpOverloadPacket) else None
+
+
+def lookup(name: str) -> Op | None:
+    """The op of exactly this name, or None if this torch's dispatcher does not have it."""
+    base, _, overload = name.partition(".")
+    op = getattr(_packet(base), overload or "default", None)
+    # TorchScript's builtins (`aten::add.int`) have schemas but never reach the dispatcher.
+    return op if isinstance(op, Op) and torch._C._dispatch_has_kernel(op.name()) else None
+
+
+def overloads(name: str) -> list[Op]:
+    """Every op that a name covers: all of its overloads, unless it names one."""
+    if "." in name:
+        names = [name]
+    else:
+        packet = _packet(name)
+        names = [f"{name}.{overload}" for overload in packet.overloads()] if packet else []
+    return [op for op in map(lookup, names) if op is not None]
+
+
+@contextmanager
+def watch_new_ops(callback: Callable[[Op], None]) -> Iterator[None]:
+    """Call back for each op that Python first reaches through `torch.ops` during the block.
+
+    The dispatcher tells Python nothing when a library is loaded, but no op can be called from
+    Python before it has been looked up here.
+    """
+    namespace = torch._ops._OpNamespace
+    original = namespace.__getattr__
+
+    def first_use(self: Any, name: str) -> Any:
+        packet = original(self, name)
+        if self.name != "aten" and isinstance(packet, torch._ops.OpOverloadPacket):
+            for op in overloads(f"{self.name}::{name}"):
+                callback(op)
+        return packet
+
+    namespace.__getattr__ = first_use  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        namespace.__getattr__ = original  # type: ignore[method-assign]

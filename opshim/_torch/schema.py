@@ -1,0 +1,96 @@
+"""What an op's schema says about its arguments, read once for each op."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from opshim._torch.ops import Op
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: str
+    keyword_only: bool
+    has_default: bool
+    default: Any
+    written: bool
+    is_out: bool
+
+
+@dataclass(frozen=True)
+class Schema:
+    arguments: tuple[Argument, ...]
+    names: tuple[str, ...]
+    #: Arguments that the op may write to, those that the schema forgets to mark included.
+    written: tuple[str, ...]
+    #: The `out=` arguments, whose old contents the op never reads.
+    outs: tuple[str, ...]
+    #: For each result, the written argument that it is, or None for a new value.
+    returns: tuple[str | None, ...]
+    #: The result shares memory with an argument.
+    is_view: bool
+    #: The op changes a tensor's size, strides or storage instead of its values.
+    is_inplace_view: bool
+    is_random: bool
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every argument by name, with the defaults that the dispatcher leaves out filled in."""
+        bound = {a.name: a.default for a in self.arguments if a.has_default}
+        bound.update(zip(self.names, args, strict=False))
+        bound.update(kwargs)
+        return bound
+
+    def get(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        index = self.names.index(name)
+        if index < len(args):
+            return args[index]
+        return kwargs.get(name, self.arguments[index].default)
+
+
+# These update running statistics or noise although their schemas mark no write.
+_UNMARKED_WRITES = frozenset({"running_mean", "running_var", "noise"})
+
+
+@cache
+def describe(op: Op) -> Schema:
+    schema = op._schema
+    hidden = _UNMARKED_WRITES if op.namespace == "aten" and "backward" not in schema.name else ()
+    if "functional" in schema.name or "no_training" in schema.name or "no_update" in schema.name:
+        hidden = ()
+    arguments = []
+    owners: dict[frozenset[str], str] = {}
+    for argument in schema.arguments:
+        alias = argument.alias_info
+        marked = alias is not None and alias.is_write
+        if marked:
+            owners[frozenset(alias.before_set)] = argument.name
+        arguments.append(
+            Argument(
+                argument.name,
+                str(argument.type),
+                argument.kwarg_only,
+                argument.has_default_value(),
+                argument.default_value,
+                written=marked or argument.name in hidden,
+                # Only aten promises that a written keyword argument is a pure output.
+                is_out=marked and argument.kwarg_only and op.namespace == "aten",
+            )
+        )
+    aliases = [result.alias_info for result in schema.returns]
+    return Schema(
+        arguments=tuple(arguments),
+        names=tuple(a.name for a in arguments),
+        written=tuple(a.name for a in arguments if a.written),
+        outs=tuple(a.name for a in arguments if a.is_out),
+        returns=tuple(
+            owners.get(frozenset(a.before_set)) if a is not None and a.is_write else None
+            for a in aliases
+        ),
+        is_view=any(a is not None and not a.is_write for a in aliases),
+        is_inplace_view=torch.Tag.inplace_view in op.tags,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+    )

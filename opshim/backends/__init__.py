@@ -1,0 +1,1 @@
+"""What a backend has: live tables, profiles and known faults."""

@@ -1,0 +1,221 @@
+"""What a backend in this process has, read from the dispatcher."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from opshim._torch import dispatcher
+from opshim._torch.dispatcher import DELEGATING, EXPLICIT, IMPLICIT, has_kernel, registered
+from opshim._torch.ops import Op, all_op_names, overloads
+from opshim._torch.schema import describe
+from opshim.backends.profile import Profile, load_profile, shipped_profiles
+from opshim.errors import DeviceError
+from opshim.impls.variants import functional_of
+
+#: The module that brings each out-of-tree backend, and the distribution that holds it.
+PACKAGES = {
+    "directml": ("torch_directml", "torch-directml"),
+    "vulkan": ("torchvulkan", "torchvulkan"),
+    "ocl": ("pytorch_ocl", "pytorch_ocl"),
+    "webgpu": ("torch_webgpu", "torch-webgpu"),
+}
+BUILT_IN = ("cuda", "xpu", "mps")
+
+# Torch gives these a composite kernel that only raises, to be overridden by out-of-tree backends.
+_PLACEHOLDERS = frozenset(
+    {"aten::convolution_overrideable", "aten::convolution_backward_overrideable"}
+)
+# Every route is built on these, so none can stand in for them.
+FOUNDATIONS = frozenset({"aten::empty.memory_format", "aten::empty_strided", "aten::_copy_from"})
+
+
+@dataclass(eq=False)
+class Backend:
+    name: str
+    device_type: str
+    #: The dispatch key of its dense tensors.
+    key: str
+    version: str = ""
+    #: The shipped profile of this backend, or the one being emulated: the source of known faults.
+    profile: Profile | None = None
+    emulated: bool = False
+    #: The route of its own kernels, as reports name it.
+    native_route: str = "native"
+    name_device: Callable[[], str] = str
+
+    def __post_init__(self) -> None:
+        #: opshim's own stand-ins, which are in the dispatcher but are not the backend's.
+        self.filled: set[str] = set()
+        self.guarded: set[str] = set()
+        self._kernels = registered(self.key)
+        self._autograd_kernels = registered("Autograd" + self.key)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.device_type, 0)
+
+    @property
+    def device_name(self) -> str:
+        try:
+            return str(self.name_device()).strip("\0 ")
+        except Exception:
+            return ""  # A report is still worth having when the driver will not give a name.
+
+    def kernels(self) -> frozenset[str]:
+        """The names of the ops that the backend itself has a kernel for."""
+        if self.emulated and self.profile is not None:
+            return self.profile.kernels
+        if not self.filled and not self.guarded:
+            self._kernels = registered(self.key)
+        return frozenset(name for name in self._kernels if not name.startswith("c10d::"))
+
+    def autograd_kernels(self) -> frozenset[str]:
+        return self._autograd_kernels
+
+    def has_fallback(self) -> bool:
+        return dispatcher.has_fallback(self.key)
+
+    def kernel_of(self, op: Op) -> Op:
+        """The op whose kernel does the work: `add.out` for `add.Tensor`, on most backends."""
+        if op.name() in self._kernels or op.name() in self._autograd_kernels:
+            return op
+        return delegate_of(op) or op
+
+    def is_missing(self, op: Op) -> bool:
+        """Whether calling this very op finds no kernel. Its parts may be missing in any case."""
+        return self._lacks(op.name())
+
+    def _lacks(self, name: str) -> bool:
+        if name in self.filled:
+            return True
+        if has_kernel(name, self.key) or name in FOUNDATIONS:
+            return False
+        keys = (EXPLICIT, DELEGATING, IMPLICIT)
+        return name in _PLACEHOLDERS or not any(has_kernel(name, key) for key in keys)
+
+    def missing(self) -> list[str]:
+        """The names of all ops that have no kernel here and that a route could serve."""
+        served = registered(self.key) - self.filled | FOUNDATIONS
+        served |= (registered(EXPLICIT) | registered(DELEGATING) | registered(IMPLICIT)) - (
+            _PLACEHOLDERS
+        )
+        on_cpu = registered("CPU")
+        return [
+            name
+            for name in all_op_names()
+            if name not in served and (name.startswith("aten::") or name in on_cpu)
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        """The `backend` object of a report."""
+        return {
+            "name": self.name,
+            "emulated": self.emulated,
+            "version": self.version,
+            "device": self.device_name,
+        }
+
+
+@cache
+def delegate_of(op: Op) -> Op | None:
+    """The `out=` op that a structured op allocates for and calls.
+
+    Torch generates a kernel on one key for exactly these ops, so its YAML need not be parsed.
+    """
+    if not has_kernel(op.name(), DELEGATING) or describe(op).outs:
+        return None
+    functional = functional_of(op) or op
+    for other in overloads(functional.name().partition(".")[0]):
+        if describe(other).outs and functional_of(other) is functional:
+            return None if has_kernel(other.name(), EXPLICIT) else other
+    return None
+
+
+_backends: dict[str, Backend] = {}
+#: Called with each backend that appears or changes, so that an open patch can follow.
+listeners: list[Callable[[], None]] = []
+
+
+def announce(backend: Backend) -> None:
+    """Make known an embedded device, or its new profile."""
+    _backends[backend.device_type] = backend
+    notify()
+
+
+def withdraw(device_type: str) -> None:
+    """Forget an embedded device's backend, before its kernels change."""
+    _backends.pop(device_type, None)
+    _withdrawn.add(device_type)
+    try:
+        notify()
+    finally:
+        _withdrawn.discard(device_type)
+
+
+_withdrawn: set[str] = set()
+
+
+def notify() -> None:
+    for listener in list(listeners):
+        listener()
+
+
+def present() -> list[Backend]:
+    """The accelerators that this process can use now. Starts none of them."""
+    types = [name for name in BUILT_IN if is_available(name)]
+    private = dispatcher.private_device_type()
+    if private in _backends or has_kernel("aten::empty.memory_format", "PrivateUse1"):
+        types.insert(0, private)
+    return [backend_of(name) for name in types if name not in _withdrawn]
+
+
+def is_available(device_type: str) -> bool:
+    """Whether one of torch's own accelerators is usable, whatever `opshim run` tells a script."""
+    return has_kernel("aten::empty.memory_format", device_type.upper()) and bool(
+        (torch.backends.mps if device_type == "mps" else getattr(torch, device_type)).is_available()
+    )
+
+
+def backend_of(device: torch.device | str) -> Backend:
+    device_type = torch.device(device).type
+    if device_type not in _backends:
+        if device_type in ("cpu", "meta"):
+            raise DeviceError(f"{device_type} is not an accelerator, so it has no gaps to fill")
+        _backends[device_type] = _read(device_type)
+    return _backends[device_type]
+
+
+def _read(device_type: str) -> Backend:
+    name = device_type
+    if device_type not in BUILT_IN:
+        loaded = [known for known, (module, _) in PACKAGES.items() if module in sys.modules]
+        # DirectML leaves the device type unnamed. A stand-in module of that name has no kernels.
+        name = loaded[0] if loaded and device_type == "privateuseone" else device_type
+    module_name, distribution = PACKAGES.get(name, ("", "torch" if name in BUILT_IN else name))
+    module: Any = getattr(torch, device_type, None)
+    if name == "directml":
+        module = sys.modules[module_name]
+    try:
+        version = metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        version = str(getattr(sys.modules.get(module_name), "__version__", ""))
+
+    def name_device() -> str:
+        if name == "directml":
+            # With no adapter this raises, where asking for a name would crash the process.
+            return module.device_name(0) if module.is_available() else ""
+        return module.get_device_name(0)
+
+    return Backend(
+        name,
+        device_type,
+        dispatcher.key_of(device_type),
+        version,
+        load_profile(name) if name in shipped_profiles() else None,
+        name_device=name_device,
+    )

@@ -1,0 +1,1 @@
+"""Finding a device, and the devices that opshim itself provides."""

@@ -1,0 +1,210 @@
+"""The emulated device: host memory, and exactly the kernels of a profile."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import map_tensors, with_tensors_for_numbers
+from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
+from opshim._torch.modes import without_autograd_or_autocast, without_modes
+from opshim._torch.ops import Op, lookup, overloads, qualified, watch_new_ops
+from opshim._torch.python_device import copy_lazy_bits, tensor_over
+from opshim._torch.schema import describe
+from opshim.backends import live
+from opshim.backends.faults import matches, rules_for
+from opshim.backends.names import require_op
+from opshim.backends.profile import Fault, Profile, load_profile
+from opshim.devices import skeleton
+from opshim.devices.tensors import Tensors, block_of
+from opshim.errors import Declined, InputError
+from opshim.impls import cpu_kernels
+
+DEVICE_TYPE = "emulated"
+_KEY = "PrivateUse1"
+_CPU = torch.device("cpu")
+# These take indices, lengths or a second device's tensor on the CPU, as real backends do.
+_MIXES_DEVICES = ("index", "ctc_loss", "copy", "pack", "tensor_split")
+
+_kernels = Kernels()
+_late_ops = None
+
+
+class HostBlock:
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+        self.pointer = storage.data_ptr()
+
+
+class HostMemory:
+    def allocate(self, nbytes: int) -> HostBlock:
+        return HostBlock(torch.UntypedStorage(nbytes, device="cpu"))
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        with without_autograd_or_autocast():
+            _alias(target).copy_(_alias(source))
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """A CPU tensor over the same memory."""
+    if tensor.is_cpu:
+        return tensor
+    host = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+    if not tensor.numel():
+        return host.new_empty_strided(tensor.shape, tensor.stride())
+    host.set_(block_of(tensor).storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return copy_lazy_bits(tensor, host)
+
+
+def emulate(
+    profile: str | os.PathLike[str] = "directml", *, without: Iterable[str] = ()
+) -> torch.device:
+    """A device with the gaps and known faults of a backend, on any machine.
+
+    `profile` is a shipped profile's name or a profile's path. `without` names kernels to take
+    away. A later call switches the profile, and tensors that are already on the device stay.
+    """
+    global _late_ops
+    chosen = _reduced(load_profile(profile), [without] if isinstance(without, str) else without)
+    tensors = skeleton.claim(DEVICE_TYPE, HostMemory, skeleton.DeviceModule(f"torch.{DEVICE_TYPE}"))
+    live.withdraw(DEVICE_TYPE)
+    _kernels.remove()
+    _install(chosen, tensors)
+    live.announce(
+        live.Backend(chosen.name, DEVICE_TYPE, _KEY, chosen.version, chosen, emulated=True)
+    )
+    if _late_ops is None:
+        # A profile may list kernels of a library, such as torchvision, that is imported later.
+        _late_ops = watch_new_ops(lambda op: _install_late(op, tensors))
+        _late_ops.__enter__()
+    return tensors.device
+
+
+def _reduced(profile: Profile, without: Iterable[str]) -> Profile:
+    gone: set[str] = set()
+    for name in without:
+        for op in overloads(require_op(qualified(name))):
+            if op.name() in live.FOUNDATIONS:
+                raise InputError(f"no device can do without {op.name()}")
+            gone.add(op.name())
+    kernels = profile.kernels - gone | live.FOUNDATIONS
+    return replace(profile, kernels=kernels, autograd_kernels=profile.autograd_kernels - gone)
+
+
+def _install(profile: Profile, tensors: Tensors) -> None:
+    basics = tensors.kernels()
+    rules = rules_for(profile.faults, profile.version)
+    for name in profile.kernels:
+        if name in basics:
+            _kernels.register(name, _KEY, basics[name])
+        elif (op := lookup(name)) is not None and _takes_a_kernel(op):
+            _kernels.register(name, _KEY, _host_kernel(op, tensors))
+    for name in profile.autograd_kernels:
+        if (op := lookup(name)) is not None and not describe(op).is_view:
+            _kernels.register(name, "Autograd" + _KEY, _autograd_kernel(op, tensors.device))
+    for op, faults in rules.items():
+        if has_kernel(op.name(), _KEY) and op.name() not in basics:
+            _kernels.override(op.name(), _KEY, _faulty(op, faults, _host_kernel(op, tensors)))
+
+
+def _install_late(op: Op, tensors: Tensors) -> None:
+    backend = live.backend_of(tensors.device)
+    if op.name() in backend.kernels() and not has_kernel(op.name(), _KEY):
+        _kernels.register(op.name(), _KEY, _host_kernel(op, tensors))
+
+
+def _takes_a_kernel(op: Op) -> bool:
+    """Views are left to torch's composites, and a kernel under an implicit one breaks autograd."""
+    schema = describe(op)
+    return not (schema.is_view or schema.is_inplace_view or has_kernel(op.name(), IMPLICIT)) and (
+        op.name() not in ("aten::_unsafe_view", "aten::copy_", "aten::_to_copy")
+    )
+
+
+def _faulty(op: Op, faults: list[Fault], kernel: Kernel) -> Kernel:
+    """A kernel that raises on its known faults, even those that really abort or give wrong data."""
+
+    def faulty(*args: Any, **kwargs: Any) -> Any:
+        for fault in faults:
+            if matches(fault, op, args, kwargs):
+                raise RuntimeError(f"{op.name()} (emulated fault, {fault.status}): {fault.reason}")
+        return kernel(*args, **kwargs)
+
+    return faulty
+
+
+def _autograd_kernel(op: Op, device: torch.device) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with without_modes():
+            host_args, host_kwargs = map_tensors(Tensor.cpu, (args, kwargs))
+            return map_tensors(lambda host: host.to(device), op(*host_args, **host_kwargs))
+
+    return kernel
+
+
+@cache
+def _host_kernel(op: Op, tensors: Tensors) -> Kernel:
+    """The CPU's kernel, run in place on the device's memory."""
+    strict = not any(word in op.name() for word in _MIXES_DEVICES)
+
+    def adopt(host: Tensor) -> Tensor:
+        if host.layout is not torch.strided:
+            return host
+        storage = host.untyped_storage()
+        held = tensors.storage(HostBlock(storage), storage.nbytes())
+        made = tensor_over(held, host.dtype, host.storage_offset(), host.shape, host.stride())
+        return copy_lazy_bits(host, made)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        schema = describe(op)
+        pairs: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def to_host(tensor: Tensor) -> Tensor:
+            if tensor.is_cpu:
+                if strict and tensor.dim():
+                    raise RuntimeError(
+                        "Expected all tensors to be on the same device, but found at least two "
+                        f"devices, {tensors.device} and cpu!"
+                    )
+                return tensor
+            if id(tensor) not in pairs:
+                pairs[id(tensor)] = tensor, _alias(tensor)
+            return pairs[id(tensor)][1]
+
+        with without_autograd_or_autocast():
+            host_args = map_tensors(to_host, with_tensors_for_numbers(op, args))
+            host_kwargs = map_tensors(to_host, kwargs)
+            if "device" in host_kwargs:
+                host_kwargs["device"] = _CPU
+            try:
+                result = cpu_kernels.find(op)(*host_args, **host_kwargs)
+            except Declined as reason:
+                raise NotImplementedError(f"{op.name()} cannot be emulated: {reason}") from None
+            originals = {}
+            for tensor, host in pairs.values():
+                originals[id(host)] = tensor
+                if schema.written and host.shape != tensor.shape:
+                    _follow_resize(tensor, host, tensors)
+            if any(schema.returns):
+                return map_tensors(
+                    lambda h: originals[id(h)] if id(h) in originals else adopt(h), result
+                )
+            return map_tensors(lambda h: adopt(h.clone() if id(h) in originals else h), result)
+
+    return kernel
+
+
+def _follow_resize(tensor: Tensor, host: Tensor, tensors: Tensors) -> None:
+    """Repeat on a device tensor the resize that the CPU's kernel made of its alias."""
+    storage = tensor.untyped_storage()
+    block = getattr(storage, "block", None)
+    if block is not None and block.pointer != block.storage.data_ptr():
+        # The CPU moved the shared memory to grow it, so the old pointer dangles.
+        tensors.rebind(storage, HostBlock(block.storage), block.storage.nbytes())
+    values = host.clone()
+    tensors.place(tensor, storage, tensor.storage_offset(), host.shape, host.stride())
+    _alias(tensor).copy_(values)

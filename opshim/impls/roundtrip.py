@@ -1,0 +1,177 @@
+"""The `cpu` route: copy the arguments to the host, run the op there, and copy the effects back."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import (
+    accelerator_in,
+    map_tensors,
+    memory_id,
+    tensors_in,
+    with_tensors_for_numbers,
+)
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim.errors import Declined
+from opshim.impls import cpu_kernels, transfer
+
+_CPU = torch.device("cpu")
+# In-place ops that never read the tensor that they fill.
+_OVERWRITERS = frozenset(
+    f"aten::{name}_"
+    for name in (
+        *("bernoulli", "cauchy", "copy", "exponential", "fill", "geometric"),
+        *("log_normal", "normal", "random", "uniform", "zero"),
+    )
+)
+# These are what a strided transfer itself calls, so their own transfers must not use them.
+_COPIES = frozenset({"aten::copy_", "aten::_copy_from", "aten::clone", "aten::_to_copy"})
+
+
+def run(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    schema = describe(op)
+    if schema.is_view or schema.is_inplace_view:
+        raise Declined("a view must share memory with its base, which a copy cannot")
+    args = with_tensors_for_numbers(op, tuple(args))
+    device = accelerator_in(args, kwargs) or _CPU
+    trip = _Trip(op, args, kwargs)
+    host_args = [trip.host_value(value) for value in args]
+    host_kwargs = {name: trip.host_value(value) for name, value in kwargs.items()}
+    result = cpu_kernels.find(op)(*host_args, **host_kwargs)
+    trip.write_back()
+    if kwargs.get("device") == _CPU:
+        return result
+    if not any(schema.returns):
+        return map_tensors(lambda host: transfer.to_device(host, device), result)
+    results = [
+        schema.get(name, args, kwargs)
+        if name
+        else map_tensors(lambda host: transfer.to_device(host, device), value)
+        for name, value in zip(
+            schema.returns, result if len(schema.returns) > 1 else [result], strict=True
+        )
+    ]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+class _Trip:
+    """The host's stand-ins for one call's device tensors."""
+
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.hosts: dict[int, Tensor] = {}
+        self.by_span = op.name() in _COPIES
+        self.written: list[Tensor] = []
+        schema = describe(op)
+        if not schema.written:
+            return
+        # Batch norm leaves its running statistics alone when it is not training.
+        resting = "training" in schema.names and not schema.get("training", args, kwargs)
+        names = [n for n in schema.written if not (resting and n.startswith("running_"))]
+        self.written = _on_device([schema.get(name, args, kwargs) for name in names])
+        unread = schema.outs or (names[:1] if op.name().partition(".")[0] in _OVERWRITERS else ())
+        values = {**dict(zip(schema.names, args, strict=False)), **kwargs}
+        read = _on_device([value for name, value in values.items() if name not in unread])
+        self._share_memory(read)
+        needed = set(map(id, read))
+        for tensor in self.written:
+            if id(tensor) not in needed and id(tensor) not in self.hosts:
+                self.hosts[id(tensor)] = _blank(tensor)
+
+    def _share_memory(self, read: list[Tensor]) -> None:
+        """Make the stand-ins overlap as the tensors do, wherever a write could show it."""
+        groups: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        for tensor in (*self.written, *read):
+            groups[memory_id(tensor)][id(tensor)] = tensor
+        written = set(map(id, self.written))
+        for group in groups.values():
+            if len(group) > 1 and not written.isdisjoint(group):
+                for run in _overlapping(list(group.values())):
+                    self._copy_together(run)
+
+    def _copy_together(self, tensors: list[Tensor]) -> None:
+        first = tensors[0]
+        if all(_place(tensor) == _place(first) for tensor in tensors):
+            host = transfer.to_host(first, by_span=self.by_span)
+            self.hosts.update((id(tensor), host) for tensor in tensors)
+            return
+        # The widest dtype's elements line up with those of every other view of this memory.
+        widest = max(tensors, key=Tensor.element_size)
+        width = widest.element_size()
+        start = min(_bytes(tensor)[0] for tensor in tensors) // width
+        end = -(-max(_bytes(tensor)[1] for tensor in tensors) // width)
+        flat = transfer.flip_lazy_bits(widest, widest).as_strided((end - start,), (1,), start)
+        image = transfer.download(flat)
+        for tensor in tensors:
+            offset = (_bytes(tensor)[0] - start * width) // tensor.element_size()
+            host = image.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+            self.hosts[id(tensor)] = transfer.flip_lazy_bits(host, tensor)
+
+    def host_value(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.is_cpu:
+                return value
+            host = self.hosts.get(id(value))
+            if host is None:
+                host = self.hosts[id(value)] = transfer.to_host(value, by_span=self.by_span)
+            return host
+        if isinstance(value, (list, tuple)):
+            return [self.host_value(item) for item in value]
+        if isinstance(value, torch.device):
+            return _CPU
+        if isinstance(value, torch.Generator) and value.device.type != "cpu":
+            return _host_generator(value)
+        return value
+
+    def write_back(self) -> None:
+        for tensor in {id(tensor): tensor for tensor in self.written}.values():
+            host = self.hosts[id(tensor)]
+            if host.shape != tensor.shape:
+                tensor.resize_(host.shape)
+                if not host.is_contiguous() and transfer.is_dense(host):
+                    tensor.as_strided_(host.shape, host.stride())
+            transfer.write_back(tensor, host, by_span=self.by_span)
+
+
+def _on_device(values: list[Any]) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(values) if not tensor.is_cpu]
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    """A stand-in for a tensor that is only written. Overlap is kept, for the CPU to refuse."""
+    if transfer.span(tensor) > tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    bits = tensor.is_conj(), tensor.is_neg()
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, bits
+
+
+def _bytes(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.storage_offset() * tensor.element_size()
+    return start, start + transfer.span(tensor) * tensor.element_size()
+
+
+def _overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """The runs of two or more tensors whose ranges in one storage intersect."""
+    runs: list[list[Tensor]] = []
+    reach = 0
+    for tensor in sorted((t for t in tensors if t.numel()), key=_bytes):
+        start, end = _bytes(tensor)
+        if start >= reach:
+            runs.append([])
+        runs[-1].append(tensor)
+        reach = max(reach, end)
+    return [run for run in runs if len(run) > 1]
+
+
+def _host_generator(generator: torch.Generator) -> torch.Generator:
+    """A CPU generator that follows from a device generator, which moves on as if it had drawn."""
+    host = torch.Generator().manual_seed(generator.initial_seed())
+    generator.manual_seed(int(torch.randint(2**62, (), generator=host, device=_CPU)))
+    return host

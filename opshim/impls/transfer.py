@@ -1,0 +1,114 @@
+"""Moving tensors between a device and the host, by plain contiguous copies wherever possible.
+
+Backends refuse or corrupt strided copies, so a tensor travels as the flat run of memory that it
+covers and gets its strides back on the other side.
+"""
+
+import threading
+
+import torch
+from torch import Tensor
+
+
+class _Meter(threading.local):
+    #: Bytes that this thread has moved so far. The router reports the difference over a call.
+    bytes = 0
+
+
+meter = _Meter()
+
+
+def span(tensor: Tensor) -> int:
+    """How many elements of storage lie between a tensor's first and last, both included."""
+    if not tensor.numel():
+        return 0
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor covers its span exactly once, in any order of dimensions."""
+    expected = 1
+    for step, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length != 1 and step != expected:
+            return False
+        expected *= length
+    return True
+
+
+def flip_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
+    """A view with the conjugate and negative bits of `like` toggled: copies may ignore them."""
+    if like.is_conj():
+        tensor = tensor.conj()
+    return torch.ops.aten._neg_view(tensor) if like.is_neg() else tensor
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A host copy of a contiguous tensor."""
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if size := host.nbytes:
+        meter.bytes += size
+        host.copy_(tensor)
+    return host
+
+
+def _upload(target: Tensor, host: Tensor) -> None:
+    if size := host.nbytes:
+        meter.bytes += size
+        target.copy_(host)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((span(tensor),), (1,))
+
+
+def to_host(tensor: Tensor, *, by_span: bool = False) -> Tensor:
+    """A host copy, with the tensor's own strides unless they skip over memory.
+
+    `by_span` copies the skipped memory too, for a backend whose own strided copy is at fault.
+    """
+    if tensor.is_conj() or tensor.is_neg():
+        return flip_lazy_bits(to_host(flip_lazy_bits(tensor, tensor), by_span=by_span), tensor)
+    if tensor.is_contiguous():
+        return download(tensor)
+    if not by_span and span(tensor) > tensor.numel():
+        try:
+            return download(tensor.contiguous())
+        except RuntimeError:
+            pass  # The backend cannot gather a view, but the span below needs only a plain copy.
+    return download(_flat(tensor)).as_strided(tensor.shape, tensor.stride())
+
+
+def to_device(host: Tensor, device: torch.device) -> Tensor:
+    """A device copy of a host tensor, with the same strides if it is dense."""
+    host = host.resolve_conj().resolve_neg()
+    if host.is_contiguous() or not is_dense(host):
+        result = torch.empty(host.shape, dtype=host.dtype, device=device)
+    else:
+        result = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=device)
+    write_back(result, host)
+    return result
+
+
+def write_back(target: Tensor, host: Tensor, *, by_span: bool = False) -> None:
+    """Give a device tensor the values of a host tensor of its shape and dtype."""
+    if target.is_conj() or target.is_neg():
+        target, host = flip_lazy_bits(target, target), flip_lazy_bits(host, target)
+    host = host.resolve_conj().resolve_neg()
+    if target.is_contiguous():
+        _upload(target, host.contiguous())
+        return
+    dense = is_dense(target)
+    if not (dense or by_span or span(target) <= target.numel()):
+        try:
+            target.copy_(to_device(host.contiguous(), target.device))
+            return
+        except RuntimeError:
+            pass  # The backend cannot scatter into a view: rewrite the whole span instead.
+    flat = _flat(target)
+    image = torch.empty(flat.shape, dtype=flat.dtype, device="cpu") if dense else download(flat)
+    view = image.as_strided(target.shape, target.stride())
+    for dim, step in enumerate(target.stride()):
+        if step == 0:
+            view, host = view.narrow(dim, 0, 1), host.narrow(dim, 0, 1)
+    view.copy_(host)
+    _upload(flat, image)
