@@ -41,6 +41,6 @@ def find(op: Op) -> Callable[..., Any] | None:
     name = op.name()
     if name.removeprefix("aten::").partition(".")[0] in LEFT_OUT:
         return None
-    if op._schema.is_mutable or describe(op).view or torch.Tag.nondeterministic_seeded in op.tags:
+    if op._schema.is_mutable or describe(op).is_view or torch.Tag.nondeterministic_seeded in op.tags:
         return None
     return decomp.torch_decomposition(name)

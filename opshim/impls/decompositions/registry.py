@@ -67,7 +67,7 @@ def written_for(op: Op) -> list[Function]:
     theirs = borrowed.find(op)
     if theirs is not None:
         functions.append(theirs)
-    if describe(op).view or op._schema.is_mutable:
+    if describe(op).is_view or op._schema.is_mutable:
         return functions
     return [_like_a_kernel(function) for function in functions]
 
