@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -61,13 +61,18 @@ class Profile:
     unsupported_dtypes: frozenset[str] = frozenset()
     max_rank: int | None = None
     faults: tuple[Fault, ...] = ()
+    #: For each kernel that a probe reached: how many calls were right, failed and were wrong.
+    probe: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = {"format": FORMAT}
         for key in _KINDS:
             value = getattr(self, key)
             data[key] = sorted(value) if isinstance(value, frozenset) else value
-        return {**data, "faults": [fault.to_dict() for fault in self.faults]}
+        data["faults"] = [fault.to_dict() for fault in self.faults]
+        if self.probe:
+            data["probe"] = [[op, *counts] for op, counts in sorted(self.probe.items())]
+        return data
 
     @classmethod
     def from_dict(cls, data: Any) -> Profile:
@@ -83,7 +88,7 @@ class Profile:
         values = {k: frozenset(v) if isinstance(v, tuple) else v for k, v in values.items()}
         values.setdefault("name", values.get("backend", "profile"))
         values.setdefault("backend", values["name"])
-        return cls(**values, faults=_faults_of(data))
+        return cls(**values, faults=_faults_of(data), probe=_probe_of(data))
 
     def to_json(self) -> str:
         """One kernel or fault a line, so that two releases compare well in any diff tool."""
@@ -160,6 +165,16 @@ def _faults_of(data: Mapping[str, Any]) -> tuple[Fault, ...]:
     if not isinstance(faults, list):
         raise InputError("'faults' must be a list")
     return tuple(Fault.from_dict(fault) for fault in faults)
+
+
+def _probe_of(data: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    def is_row(row: Any) -> bool:
+        shaped = isinstance(row, list) and len(row) == 4
+        return shaped and is_op_name(row[0]) and all(map(is_count, row[1:]))
+
+    kinds = {"probe": (list_of(is_row), "a list of [op, right, failed, wrong]")}
+    rows = checked("the profile", data, kinds).get("probe", ())
+    return {op: tuple(counts) for op, *counts in rows}
 
 
 def _faults_of_rows(rows: list[Any]) -> tuple[Fault, ...]:

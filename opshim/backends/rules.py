@@ -19,7 +19,12 @@ ANY_TENSOR = "*"
 ANY_INPUT = "*input"
 ANY_OUT = "*out"
 ANY_WRITTEN = "*written"
-GROUPS = (ANY_TENSOR, ANY_INPUT, ANY_OUT, ANY_WRITTEN)
+GROUPS = {
+    ANY_TENSOR: "a tensor",
+    ANY_INPUT: "an input",
+    ANY_OUT: "an out= tensor",
+    ANY_WRITTEN: "a written tensor",
+}
 
 Check = Callable[[Any], bool]
 
@@ -106,6 +111,28 @@ _CONDITION_KINDS: dict[str, tuple[Check, str]] = {
 }
 
 
+_PHRASES: dict[str, Any] = {
+    "dtype": "is {}",
+    "rank": "has rank {}",
+    "min_rank": "has rank {} or more",
+    "min_size": "has a size of {} or more",
+    "min_numel": "has {} or more elements",
+    "contiguous": {True: "is contiguous", False: "is not contiguous"},
+    "empty": {True: "is empty", False: "is not empty"},
+    "shape_unlike": "differs from {} in shape",
+    "dtype_unlike": "differs from {} in dtype",
+    "holds": "holds the value of {}",
+    "given": {True: "is given", False: "is not given"},
+    "value": "is {}",
+}
+
+
+def _phrase(test: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return _PHRASES[test][value]
+    return _PHRASES[test].format(" or ".join(map(str, value)) if isinstance(value, list) else value)
+
+
 @dataclass(frozen=True)
 class Condition:
     """Holds when the argument `arg`, or one tensor of it, passes every test that is set."""
@@ -123,6 +150,14 @@ class Condition:
     holds: str | None = None
     given: bool | None = None
     value: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        tests = [
+            _phrase(name, value)
+            for name, value in _set_fields(self).items()
+            if name != "arg"
+        ]
+        return f"{GROUPS.get(self.arg, self.arg)} {' and '.join(tests)}"
 
     def to_dict(self) -> dict[str, Any]:
         return {"arg": self.arg, **_set_fields(self)}
@@ -142,6 +177,7 @@ _FAULT_KINDS: dict[str, tuple[Check, str]] = {
     "when": (lambda value: isinstance(value, list | tuple), "a list of conditions"),
     "inference_mode": (is_flag, "true or false"),
     "aborts": (is_flag, "true or false"),
+    "avoid": (list_of(is_text), "a list of routes"),
     "versions": (_is_specifier, "a version range such as <=0.2.1"),
     "torch_versions": (_is_specifier, "a version range such as <2.5"),
 }
@@ -161,8 +197,18 @@ class Fault:
     when: tuple[Condition, ...] = ()
     inference_mode: bool | None = None
     aborts: bool = False
+    #: Routes that were seen to go wrong on such a call too.
+    avoid: tuple[str, ...] = ()
     versions: str = ""
     torch_versions: str = ""
+
+    @property
+    def condition(self) -> str:
+        """When the rule holds, in words. Empty if it always does."""
+        parts = [str(condition) for condition in self.when]
+        if self.inference_mode is not None:
+            parts.append(f"{'under' if self.inference_mode else 'outside'} inference_mode")
+        return ", ".join(parts)
 
     def applies_to(self, backend_version: str | None, torch_version: str | None) -> bool:
         return _within(backend_version, self.versions) and _within(
