@@ -22,7 +22,8 @@ _MARKS = (
 )
 
 
-def _encoding_of(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
+    """The Unicode encoding that the start of a file shows; UTF-8 if it shows none."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
@@ -59,7 +60,7 @@ def read_text(path: StrPath, limit: int) -> str:
         raise unreadable(path, error) from None
     if oversize or len(data) > limit:
         raise too_large(path, limit)
-    encoding = _encoding_of(data)
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
