@@ -1,0 +1,144 @@
+"""The embedded OpenCL device: tensors in OpenCL buffers, and opshim's kernels as its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opshim
+from opshim._torch.dispatcher import Kernel, Kernels
+from opshim._torch.ops import Op
+from opshim._torch.printing import format_on_host
+from opshim._torch.python_device import storage_at, tensor_over
+from opshim.backends import live
+from opshim.devices import skeleton
+from opshim.errors import Declined, DeviceError
+from opshim.impls.opencl import platforms, registry, runtime, transfers
+from opshim.impls.opencl.pool import Block
+
+DEVICE_TYPE = "opencl"
+_KEY = "PrivateUse1"
+
+_kernels = Kernels()
+_routers: list[Any] = []
+
+
+class EmbeddedSpace:
+    """Tensors whose storages hold pooled buffers."""
+
+    tensor: Callable[[Any, torch.dtype, int, Sequence[int], Sequence[int]], Tensor]
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")  # until the slot is claimed
+        self.tensor = tensor_over
+
+    def storage(self, block: Block) -> Any:
+        storage = storage_at(block.pointer, self.device, block.nbytes)
+        storage.block = block
+        return storage
+
+    def block_of(self, tensor: Tensor) -> Block | None:
+        return getattr(tensor.untyped_storage(), "block", None)
+
+
+class _Memory:
+    def allocate(self, nbytes: int) -> Block:
+        return runtime.current().allocate(nbytes)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        transfers.copy(target, source)
+
+
+class OpenCLModule(skeleton.DeviceModule):
+    """`torch.opencl`. Its functions are named as those of `torch.cuda`."""
+
+    def synchronize(self, device: Any = None) -> None:
+        runtime.current().finish()
+
+    def empty_cache(self) -> None:
+        runtime.current().pool.empty()
+
+    def get_device_name(self, device: Any = None) -> str:
+        return runtime.current().limits.name
+
+    def memory_allocated(self, device: Any = None) -> int:
+        return runtime.current().pool.allocated
+
+    def max_memory_allocated(self, device: Any = None) -> int:
+        return runtime.current().pool.peak_allocated
+
+    def memory_reserved(self, device: Any = None) -> int:
+        return runtime.current().pool.reserved
+
+    def max_memory_reserved(self, device: Any = None) -> int:
+        return runtime.current().pool.peak_reserved
+
+    def reset_peak_memory_stats(self, device: Any = None) -> None:
+        runtime.current().pool.reset_peaks()
+
+
+def open_device(index: int | None = None) -> torch.device:
+    """Make an OpenCL device this process's torch device. Torch always calls it `opencl:0`."""
+    opened = runtime.embedded()
+    if opened is not None:
+        if index is not None and platforms.choose(index) != opened.device:
+            raise DeviceError(
+                f"cannot open opencl:{index}: this process already uses {opened.limits.name}, "
+                "and has room for one OpenCL device. Use a new process"
+            )
+        return opened.space.device
+    skeleton.check_slot(DEVICE_TYPE)
+    space = EmbeddedSpace()
+    opened = runtime.Runtime(platforms.choose(index), space)
+    table = registry.table()
+    tensors = skeleton.claim(DEVICE_TYPE, _Memory, OpenCLModule(f"torch.{DEVICE_TYPE}"))
+    space.device = tensors.device
+    runtime.embed(opened)
+    format_on_host(DEVICE_TYPE)
+    kernels = tensors.kernels() | {op.name(): _native(op, run) for op, run in table.items()}
+    for name, kernel in kernels.items():
+        _kernels.register(name, _KEY, kernel)
+    live.announce(
+        live.Backend(
+            DEVICE_TYPE,
+            DEVICE_TYPE,
+            _KEY,
+            opshim.__version__,
+            native_route="opencl",
+            name_device=lambda: opened.limits.name,
+        )
+    )
+    return space.device
+
+
+def install(stack: ExitStack, router: Any) -> None:
+    """Hand the calls that a kernel declines to `router`, until `stack` closes."""
+    _routers.append(router)
+    stack.callback(_routers.pop)
+
+
+def _native(op: Op, run: Kernel) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        except Declined as declined:
+            reason = str(declined)
+        return _decline(op, args, kwargs, reason)
+
+    return kernel
+
+
+def _decline(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
+    runtime.no_replay()
+    if not _routers:
+        raise NotImplementedError(
+            f"{op.name()} cannot run on the OpenCL device: {reason}. "
+            "Under opshim.patch() another route serves it"
+        )
+    from opshim.routing import Gap
+
+    return _routers[-1].serve(op, args, kwargs, Gap("failed", reason))

@@ -1,0 +1,61 @@
+"""Everything that a module in ops/ needs. docs/opencl.md explains how to write one."""
+
+import torch
+
+from opshim.errors import Declined
+from opshim.impls.opencl.compiler import cache_directory
+from opshim.impls.opencl.dtypes import bits_dtype, scalar
+from opshim.impls.opencl.layout import collapse, empty_like
+from opshim.impls.opencl.memory import (
+    aligned,
+    buffer_of,
+    constant,
+    empty,
+    on_host,
+    to_device,
+    zeros,
+)
+from opshim.impls.opencl.platforms import Limits
+from opshim.impls.opencl.programs import (
+    Program,
+    index_errors,
+    local_memory,
+    program,
+    source_program,
+)
+from opshim.impls.opencl.registry import kernel
+from opshim.impls.opencl.replay import forget_plans
+from opshim.impls.opencl.runtime import current, no_replay
+
+__all__ = [
+    "Declined",
+    "Program",
+    "aligned",
+    "aten",
+    "bits_dtype",
+    "buffer_of",
+    "cache_directory",
+    "collapse",
+    "constant",
+    "current",
+    "empty",
+    "empty_like",
+    "forget_plans",
+    "index_errors",
+    "kernel",
+    "limits",
+    "local_memory",
+    "no_replay",
+    "on_host",
+    "program",
+    "scalar",
+    "source_program",
+    "to_device",
+    "zeros",
+]
+
+aten = torch.ops.aten
+
+
+def limits() -> Limits:
+    return current().limits

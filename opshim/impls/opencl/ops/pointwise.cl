@@ -1,0 +1,145 @@
+// Functions for pointwise expressions, on the arithmetic type C.
+// Decimal literals are given C's precision before this is compiled.
+
+#define C COMPUTE_C
+
+#if COMPUTE_IS_BOOL
+#define TO_C(v) ((v) != 0)
+#else
+#define TO_C(v) ((C)(v))
+#endif
+
+#if T0_IS_BOOL
+#define TO_RESULT(v) ((v) != 0)
+#elif COMPUTE_IS_FLOAT && !T0_IS_FLOAT
+// Through long, so that -1.0 wraps around to 255 in a uchar as it does on the CPU.
+#define TO_RESULT(v) ((T0_C)(long)(v))
+#elif COMPUTE_IS_BOOL
+#define TO_RESULT(v) ((T0_C)((v) != 0))
+#else
+#define TO_RESULT(v) ((T0_C)(C)(v))
+#endif
+
+// Unlike fmax and fmin, these pass NaN on.
+static inline C maximum(C a, C b) { return a > b || IS_NAN(a) ? a : b; }
+static inline C minimum(C a, C b) { return a < b || IS_NAN(a) ? a : b; }
+static inline C signum(C a) { return (a > 0) - (a < 0); }
+
+#if COMPUTE_IS_FLOAT
+
+#define PI 3.14159265358979323846
+
+static inline C sigmoid(C a) { return 1 / (1 + exp(-a)); }
+
+static inline C interpolate(C a, C b, C weight) {
+    return fabs(weight) < 0.5 ? a + weight * (b - a) : b - (b - a) * (1 - weight);
+}
+
+static inline C floor_remainder(C a, C b) {
+    C r = fmod(a, b);
+    return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+
+// Python's rule: floor(a / b) is off by one when the quotient rounds up to a whole number.
+static inline C floor_quotient(C a, C b) {
+    if (b == 0) return a / b;
+    C r = fmod(a, b), q = (a - r) / b;
+    if (r != 0 && (r < 0) != (b < 0)) q -= 1;
+    if (q == 0) return copysign((C)0, a / b);
+    C whole = floor(q);
+    return q - whole > 0.5 ? whole + 1 : whole;
+}
+
+static inline C gelu_tanh_inner(C a) { return 0.7978845608028654 * (a + 0.044715 * a * a * a); }
+
+static inline C gelu_tanh_slope(C a) {
+    C t = tanh(gelu_tanh_inner(a));
+    return 0.5 * (1 + t) + 0.5 * a * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * a * a);
+}
+
+static inline C gelu_slope(C a) {
+    return 0.5 * (1 + erf(a * 0.7071067811865476)) + a * 0.3989422804014327 * exp(-0.5 * a * a);
+}
+
+static inline C mish_slope(C a) {
+    C t = tanh(log1p(exp(a)));
+    return t + a * sigmoid(a) * (1 - t * t);
+}
+
+// A closed-form estimate, refined by Halley's method; in the tails on erfc, which keeps its digits.
+static inline C erfinv(C y) {
+    C size = fabs(y);
+    if (!(size < 1)) return size == 1 ? copysign((C)INFINITY, y) : NAN;
+    C l = log((1 - size) * (1 + size)), h = 4.330746750799873 + 0.5 * l;
+    C x = size < 0.5 ? 0.886226925452758 * size : sqrt(sqrt(h * h - l / 0.147) - h);
+    for (int i = 0; i < 3; i++) {
+        C miss = size < 0.5 ? erf(x) - size : (1 - size) - erfc(x);
+        x -= miss / (1.1283791670955126 * exp(-x * x) + x * miss);
+    }
+    return copysign(x, y);
+}
+
+// Both reflect a negative argument, step up to 10, and sum the asymptotic series there.
+static inline C digamma(C x) {
+    if (x == 0) return copysign((C)INFINITY, -x);
+    C sum = 0;
+    if (x < 0) {
+        if (x == trunc(x)) return NAN;
+        sum = -PI * cospi(x - trunc(x)) / sinpi(x - trunc(x));
+        x = 1 - x;
+    }
+    for (; x < 10; x += 1) sum -= 1 / x;
+    C z = 1 / (x * x);
+    C series = 1 / 240.0 - z * (1 / 132.0 - z * (691 / 32760.0 - z / 12));
+    series = z * (1 / 12.0 - z * (1 / 120.0 - z * (1 / 252.0 - z * series)));
+    return sum + log(x) - 0.5 / x - series;
+}
+
+static inline C trigamma(C x) {
+    C sum = 0, side = 1;
+    if (x < 0.5) {
+        C s = sin(PI * x);
+        sum = -PI * PI / (s * s);
+        side = -1;
+        x = 1 - x;
+    }
+    for (; x < 10; x += 1) sum += 1 / (x * x);
+    C z = 1 / (x * x);
+    C series = 1 / 6.0 - z * (1 / 30.0 - z * (1 / 42.0 - z * (1 / 30.0 - z * (5 / 66.0))));
+    return side * (sum + (1 + 0.5 / x + z * series) / x);
+}
+
+#else
+
+// The lowest integer divided by -1 traps on CPUs, as does a division by zero.
+static inline C trunc_quotient(C a, C b) { return b == 0 ? 0 : b < 0 && b == -1 ? 0 - (ulong)a : a / b; }
+static inline C trunc_remainder(C a, C b) { return b == 0 || (b < 0 && b == -1) ? 0 : a % b; }
+
+static inline C floor_remainder(C a, C b) {
+    C r = trunc_remainder(a, b);
+    return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+
+static inline C floor_quotient(C a, C b) {
+    return trunc_quotient(a, b) - (trunc_remainder(a, b) != 0 && (a < 0) != (b < 0));
+}
+
+static inline C integer_power(C a, C b) {
+    if (b < 0) return a == 1 ? 1 : a < 0 && a == -1 ? (b & 1 ? -1 : 1) : 0;
+    ulong result = 1, base = a;
+    for (; b; b >>= 1, base *= base)
+        if (b & 1) result *= base;
+    return result;
+}
+
+static inline C common_divisor(C a, C b) {
+    ulong x = abs(a), y = abs(b);
+    while (y) {
+        ulong r = x % y;
+        x = y;
+        y = r;
+    }
+    return x;
+}
+
+#endif

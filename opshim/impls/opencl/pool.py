@@ -1,0 +1,140 @@
+"""Pooled device buffers. Creating a buffer costs several launches, so freed ones are kept.
+
+One in-order queue runs everything, so a buffer may be handed out again while kernels that use it
+are still waiting.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+_SMALLEST = 512
+# From this size on, a larger idle buffer is taken rather than a new one made.
+_LARGE = 1 << 20
+# Idle buffers may add this much to twice the peak in use before the oldest sizes are released.
+_SLACK = 64 << 20
+
+_serials = itertools.count()
+
+
+class Buffer(NamedTuple):
+    memory: Any  # a pyopencl.Buffer
+    size: int
+    pointer: int  # what torch sees as the data pointer
+    owner: object  # keeps `pointer`, or a foreign buffer, valid
+
+
+class Block:
+    """The use of one buffer by one storage. The buffer returns to its pool when this dies."""
+
+    __slots__ = ("buffer", "memory", "nbytes", "pointer", "pool", "serial")
+
+    def __init__(self, buffer: Buffer, nbytes: int, pool: Pool | None) -> None:
+        self.buffer = buffer
+        self.memory = buffer.memory
+        self.pointer = buffer.pointer
+        self.nbytes = nbytes
+        self.pool = pool
+        self.serial = next(_serials)
+
+    def __del__(self) -> None:
+        if self.pool is not None:
+            self.pool.give(self.buffer)
+
+
+class Pool:
+    """Hands out buffers. `create(size)` makes one, and raises MemoryError if the device cannot."""
+
+    def __init__(self, create: Callable[[int], Buffer], limit: int, exact: bool = False) -> None:
+        self._create = create
+        self._exact = exact
+        self._idle: dict[int, list[Buffer]] = {}
+        self._high_water = 0
+        self.limit = limit
+        self.allocated = self.peak_allocated = 0
+        self.reserved = self.peak_reserved = 0
+
+    def size_for(self, nbytes: int) -> int:
+        """Rounds up to one of sixteen steps in each power of two, so that near sizes share."""
+        if self._exact:
+            return max(nbytes, 1)
+        step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 5, 0))
+        return max(-(-nbytes // step), 1) * step
+
+    def take(self, size: int) -> Buffer:
+        """A buffer of at least `size` bytes, which `size_for` has rounded."""
+        try:
+            buffer = self._idle[size].pop()
+        except (KeyError, IndexError):
+            buffer = self._borrow(size) or self._grow(size)
+        self.allocated += buffer.size
+        if self.allocated > self.peak_allocated:
+            self.peak_allocated = self.allocated
+        return buffer
+
+    def give(self, buffer: Buffer) -> None:
+        self.allocated -= buffer.size
+        self._idle[buffer.size].append(buffer)
+
+    def empty(self) -> None:
+        self._release_down_to(0)
+
+    def reset_peaks(self) -> None:
+        self.peak_allocated, self.peak_reserved = self.allocated, self.reserved
+
+    def _borrow(self, size: int) -> Buffer | None:
+        if size < _LARGE or self._exact:
+            return None
+        for larger in sorted(self._idle):
+            if size < larger <= 2 * size:
+                try:
+                    return self._idle[larger].pop()
+                except IndexError:
+                    continue
+        return None
+
+    def _grow(self, size: int) -> Buffer:
+        wanted = max(self._high_water, self.peak_allocated, self.allocated + size)
+        self._release_down_to(2 * wanted + _SLACK - size)
+        try:
+            buffer = self._within_limit(size)
+        except MemoryError:
+            gc.collect()  # tensors held only by reference cycles
+            self.empty()
+            try:
+                buffer = self._within_limit(size)
+            except MemoryError as error:
+                raise torch.cuda.OutOfMemoryError(
+                    f"OpenCL device out of memory: tried to allocate {_mib(size)} with "
+                    f"{_mib(self.allocated)} in use of {_mib(self.limit)} ({error})"
+                ) from None
+        self._idle.setdefault(size, [])
+        self._high_water = wanted
+        self.reserved += size
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+        return buffer
+
+    def _within_limit(self, size: int) -> Buffer:
+        # Drivers overcommit, and then fail in some later call or start to swap.
+        if self.reserved + size > self.limit:
+            raise MemoryError("past the limit")
+        return self._create(size)
+
+    def _release_down_to(self, reserved: int) -> None:
+        if self.reserved <= reserved:
+            return
+        for idle in list(self._idle.values()):
+            while self.reserved > reserved:
+                try:
+                    self.reserved -= idle.pop().size
+                except IndexError:
+                    break
+
+
+def _mib(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB"

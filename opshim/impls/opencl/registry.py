@@ -1,0 +1,73 @@
+"""Which ops have an OpenCL kernel. Each module in ops/ registers its own with `@kernel`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from opshim._torch.arguments import tensors_in
+from opshim._torch.dispatcher import IMPLICIT, has_kernel
+from opshim._torch.ops import Op, overloads
+from opshim.impls import variants
+from opshim.impls.opencl.dtypes import c_type
+from opshim.impls.opencl.memory import check_size
+from opshim.impls.opencl.replay import replayed
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+_WRITTEN: dict[Op, Function] = {}
+
+
+def kernel(*ops: Op, any_dtype: bool = False, replay: bool = True) -> Callable[[F], F]:
+    """Registers a function with the signature of these ops. It raises `Declined` if it cannot serve.
+
+    `any_dtype` lets through the dtypes that OpenCL C cannot compute with, such as complex ones.
+    `replay=False` is for a function that keeps plans itself, or whose calls never repeat.
+    """
+
+    def register(function: F) -> F:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            for tensor in tensors_in((*args, *kwargs.values())):
+                if not any_dtype:
+                    c_type(tensor.dtype)
+                check_size(tensor.untyped_storage().nbytes() // tensor.element_size())
+            return function(*args, **kwargs)
+
+        for op in ops:
+            _WRITTEN[op] = replayed(checked) if replay else checked
+        return function
+
+    return register
+
+
+def reaches_backends(op: Op) -> bool:
+    """False for an op that torch rewrites above autograd: a kernel for it would lose gradients."""
+    return has_kernel(op.name(), "CPU") or not has_kernel(op.name(), IMPLICIT)
+
+
+def family(name: str) -> list[Op]:
+    """Every overload of an aten op and of its in-place form that a backend can serve."""
+    return list(filter(reaches_backends, overloads(f"aten::{name}") + overloads(f"aten::{name}_")))
+
+
+@functools.cache
+def table() -> dict[Op, Function]:
+    """Every op with a kernel, the in-place and `out=` forms of functional ones included."""
+    package = importlib.import_module(f"{__package__}.ops")
+    for module in pkgutil.iter_modules(package.__path__):
+        try:
+            importlib.import_module(f"{package.__name__}.{module.name}")
+        except Exception as error:
+            warnings.warn(f"the OpenCL kernels of {module.name} did not load: {error!r}", stacklevel=2)
+    found = dict(_WRITTEN)
+    for name in {op.name().partition("::")[2].partition(".")[0] for op in _WRITTEN}:
+        for op in family(name):
+            functional = None if op in found else variants.functional_of(op)
+            if functional in _WRITTEN:
+                found[op] = replayed(variants.adapt(op, _WRITTEN[functional]))
+    return found

@@ -1,0 +1,246 @@
+"""Launch plans: a call's allocations and launches are recorded once, then replayed.
+
+What a kernel function does depends only on its arguments' metadata. So a later call with the same
+metadata needs none of its Python, nor that of the torch ops it called: only new buffers and the
+same launches.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opshim.impls.opencl.pool import Block
+from opshim.impls.opencl.runtime import Runtime, current, state
+
+# For each function. Arguments that never repeat must not make memory grow.
+_MAX_PLANS = 1024
+_ENABLED = os.environ.get("OPSHIM_OPENCL_REPLAY") != "0"
+_PLAIN = frozenset(
+    {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
+_all_plans: list[dict[Any, Plan | None]] = []
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    values: tuple[Any, ...]
+    objects: tuple[Any, ...]
+    blocks: tuple[tuple[int, int], ...]  # argument index, and the block's serial number
+
+
+class Recording:
+    """What one call did. It names blocks by number, so that temporaries are freed as usual."""
+
+    def __init__(self) -> None:
+        self.replayable = True
+        self.checks_indices = False
+        self.launches: list[Launch] = []
+        self.fresh: dict[int, int] = {}  # serial number to size in bytes
+        self.constants: dict[int, Block] = {}
+
+
+class _Unplannable(Exception):
+    """The call cannot be keyed, or cannot be repeated from its recording."""
+
+
+def forget_plans() -> None:
+    for plans in _all_plans:
+        plans.clear()
+
+
+def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a kernel function so that calls which repeat an earlier one are replayed."""
+    if not _ENABLED:
+        return function
+    plans: dict[Any, Plan | None] = {}
+    _all_plans.append(plans)
+    default_dtype = torch.get_default_dtype
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if state.recording is not None or state.guest is not None:
+            return function(*args, **kwargs)
+        runtime = current()
+        key: list[Any] = [default_dtype(), *kwargs]
+        tensors: list[Tensor] = []
+        blocks: dict[Any, int] = {}
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            _describe(values, runtime.space.block_of, key, tensors, blocks)
+        except _Unplannable:
+            return function(*args, **kwargs)
+        signature = tuple(key)
+        plan = plans.get(signature)
+        if plan is not None:
+            return plan.run(runtime, tensors, blocks)
+        if signature in plans:
+            return function(*args, **kwargs)
+
+        state.recording = recording = Recording()
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            state.recording = None
+        if len(plans) >= _MAX_PLANS:
+            plans.clear()
+        plans[signature] = None
+        after: list[Any] = [default_dtype(), *kwargs]
+        blocks_after: dict[Any, int] = {}
+        _describe(values, runtime.space.block_of, after, [], blocks_after)
+        # An `out=` argument that was resized cannot be replayed.
+        if recording.replayable and after == key and blocks_after == blocks:
+            try:
+                plans[signature] = Plan(runtime, recording, tensors, list(blocks), result)
+            except _Unplannable:
+                return result
+        return result
+
+    return call
+
+
+def _describe(
+    values: Sequence[Any],
+    block_of: Callable[[Tensor], Block | None],
+    key: list[Any],
+    tensors: list[Tensor],
+    blocks: dict[Any, int],
+) -> None:
+    """Adds the values' metadata to `key`, and collects their device tensors and distinct blocks."""
+    for value in values:
+        kind = type(value)
+        if kind in _PLAIN:
+            key.append(value)
+        elif isinstance(value, Tensor):
+            block = block_of(value)
+            if block is None and value.is_cpu:
+                if value.dim():
+                    raise _Unplannable
+                key += (Tensor, value.dtype, repr(value.item()))
+                continue
+            tensors.append(value)
+            slot = blocks.setdefault(block, len(blocks))
+            key += (value.shape, value.stride(), value.storage_offset(), value.dtype, slot)
+        elif kind is float or kind is bool:
+            # 1, 1.0 and True are equal as keys, and so are 0.0 and -0.0; NaN equals nothing.
+            key += (kind, value if value and value == value else repr(value))
+        elif isinstance(value, (list, tuple)):
+            key += (list, len(value))
+            _describe(value, block_of, key, tensors, blocks)
+        else:
+            raise _Unplannable
+
+
+class _View(NamedTuple):
+    """A result that lies in a block which the call allocated."""
+
+    slot: int
+    layout: tuple[torch.dtype, int, Sequence[int], Sequence[int]]
+
+
+class _Argument(NamedTuple):
+    position: int
+
+
+class Plan:
+    """A recording in which blocks are slots: first the arguments' blocks, then the call's own."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        recording: Recording,
+        tensors: list[Tensor],
+        blocks: list[Block | None],
+        result: Any,
+    ) -> None:
+        self._checks_indices = recording.checks_indices
+        self._constants = constants = recording.constants
+        slots = {block.serial: slot for slot, block in enumerate(blocks) if block is not None}
+        own = [serial for serial in recording.fresh if serial not in constants]
+        slots.update({serial: len(blocks) + i for i, serial in enumerate(own)})
+        self._spare = [None] * len(own)
+
+        kept: dict[int, None] = {}
+        positions = {id(tensor): i for i, tensor in enumerate(tensors)}
+
+        def outline(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return (list if isinstance(value, list) else tuple)(map(outline, value))
+            if not isinstance(value, Tensor):
+                return value
+            if id(value) in positions:
+                return _Argument(positions[id(value)])
+            block = runtime.space.block_of(value)
+            if block is None or block.serial not in own or value.is_conj() or value.is_neg():
+                raise _Unplannable
+            kept[block.serial] = None
+            layout = (value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
+            return _View(slots[block.serial], layout)
+
+        self._result = outline(result)
+
+        def allocation(serial: int) -> tuple[int, int, int]:
+            nbytes = recording.fresh[serial]
+            return slots[serial], runtime.pool.size_for(nbytes), nbytes
+
+        # A block is taken just before its first launch, and a temporary freed after its last.
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for step, launch in enumerate(recording.launches):
+            for _, serial in launch.blocks:
+                if serial not in slots and serial not in constants:
+                    raise _Unplannable
+                if serial in recording.fresh and serial not in constants:
+                    first.setdefault(serial, step)
+                    last[serial] = step
+        self._unwritten = [allocation(serial) for serial in kept if serial not in first]
+        self._steps = []
+        for step, launch in enumerate(recording.launches):
+            used = dict.fromkeys(serial for _, serial in launch.blocks)
+            tables = [(i, constants[s].memory) for i, s in launch.blocks if s in constants]
+            self._steps.append(
+                (
+                    [allocation(s) for s in used if first.get(s) == step],
+                    *launch[:4],
+                    launch.objects + sum(tables, ()),
+                    [(i, slots[s]) for i, s in launch.blocks if s not in constants],
+                    [slots[s] for s in used if last.get(s) == step and s not in kept],
+                )
+            )
+
+    def run(self, runtime: Runtime, tensors: list[Tensor], given: dict[Any, int]) -> Any:
+        pool = runtime.pool
+        blocks: list[Any] = [*given, *self._spare]
+        for slot, size, nbytes in self._unwritten:
+            blocks[slot] = Block(pool.take(size), nbytes, pool)
+        for taken, kernel, global_size, local_size, values, objects, bound, freed in self._steps:
+            for slot, size, nbytes in taken:
+                blocks[slot] = Block(pool.take(size), nbytes, pool)
+            for index, slot in bound:
+                objects += (index, blocks[slot].memory)
+            runtime.enqueue(kernel, global_size, local_size, values, objects)
+            for slot in freed:
+                blocks[slot] = None
+        if self._checks_indices:
+            runtime.may_have_failed = True
+        return _rebuild(self._result, runtime, tensors, blocks)
+
+
+def _rebuild(outline: Any, runtime: Runtime, tensors: list[Tensor], blocks: list[Any]) -> Any:
+    kind = type(outline)
+    if kind is _View:
+        slot, layout = outline
+        storage = blocks[slot]
+        if type(storage) is Block:  # results that share a block must share its storage
+            storage = blocks[slot] = runtime.space.storage(storage)
+        return runtime.space.tensor(storage, *layout)
+    if kind is _Argument:
+        return tensors[outline.position]
+    if kind is tuple or kind is list:
+        return kind([_rebuild(part, runtime, tensors, blocks) for part in outline])
+    return outline
