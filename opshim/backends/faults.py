@@ -14,9 +14,17 @@ from opshim._torch.ops import Op, overloads
 from opshim._torch.schema import Argument, describe
 from opshim._torch.switches import switch_names
 from opshim.backends.profile import load_faults
-from opshim.backends.rules import ANY_INPUT, ANY_OUT, ANY_TENSOR, ANY_WRITTEN, Condition, Fault
+from opshim.backends.rules import (
+    ANY_INPUT,
+    ANY_OUT,
+    ANY_TENSOR,
+    ANY_WRITTEN,
+    Condition,
+    Fault,
+    exact_name,
+)
 
-__all__ = ["fault_from_call", "load_faults", "matcher", "matches", "rules_for"]
+__all__ = ["fault_from_call", "load_faults", "matcher", "matches", "rules_for", "traits_of"]
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -75,8 +83,31 @@ def fault_from_call(op: Op, args: Args, kwargs: Kwargs, status: str, reason: str
         conditions += [_like(argument, tensor) for tensor in tensors_in([value])]
         if argument.name in switch_names(op):
             conditions.append(Condition(argument.name, value=(_plain(value),)))
-    name = op.name() if "." in op.name() else f"{op.name()}.default"
-    return Fault(name, status, reason, "observed", tuple(dict.fromkeys(conditions)))
+    when = tuple(dict.fromkeys(conditions))
+    return Fault(exact_name(op.name()), status, reason, "observed", when)
+
+
+def traits_of(op: Op, args: Args, kwargs: Kwargs) -> frozenset[tuple[str, str, Any]]:
+    """Each `(argument, test, value)` that holds for this call, of the tests a rule can make."""
+    schema = describe(op)
+    arguments = schema.bind(args, kwargs)
+    first = next((name for name in schema.names if isinstance(arguments.get(name), Tensor)), "")
+    traits: set[tuple[str, str, Any]] = set()
+    for argument in schema.arguments:
+        name, value = argument.name, arguments.get(argument.name)
+        if name in switch_names(op):
+            traits.add((name, "value", _plain(value)))
+        elif argument.type.startswith("Optional"):
+            traits.add((name, "given", value is not None))
+        for tensor in tensors_in([value]):
+            traits.add((name, "dtype", dtype_name(tensor.dtype)))
+            traits.add((name, "rank", tensor.dim()))
+            traits.add((name, "empty", tensor.numel() == 0))
+            traits.add((name, "contiguous", _is_contiguous(tensor)))
+            for attribute in ("shape", "dtype") if first else ():
+                if getattr(tensor, attribute) != getattr(arguments[first], attribute):
+                    traits.add((name, f"{attribute}_unlike", first))
+    return frozenset(traits)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

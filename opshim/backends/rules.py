@@ -45,6 +45,11 @@ def is_op_name(value: Any) -> bool:
     return is_text(value) and OP_NAME.fullmatch(value) is not None
 
 
+def exact_name(name: str) -> str:
+    """The dispatcher's name of an op, as a rule spells it to leave the other overloads out."""
+    return name if "." in name else f"{name}.default"
+
+
 def list_of(check: Check) -> Check:
     return lambda value: isinstance(value, list | tuple) and all(map(check, value))
 

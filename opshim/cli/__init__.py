@@ -21,6 +21,7 @@ COMMANDS = {
     "report": "render saved reports, merged if there are several",
     "ops": "list a backend's ops by family, with the route for each gap",
     "snapshot": "write a live backend's profile",
+    "conformance": "show which kernels of a probed profile agree with the CPU",
     "diff": "compare two profiles, or two reports",
     "doctor": "show versions, backends and OpenCL devices, and what to install",
 }
@@ -39,7 +40,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _overview() -> argparse.ArgumentParser:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<13}{summary}" for name, summary in COMMANDS.items())
     parser = _Parser(
         prog="opshim",
         usage="opshim [--version] COMMAND [ARGS]",

@@ -24,7 +24,7 @@ _START_SECONDS = 600.0
 class _Worker:
     def __init__(self, plan: Plan) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "opshim.conformance.worker"],
+            [sys.executable, "-m", plan.worker],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

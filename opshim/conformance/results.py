@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from opshim import files
 from opshim.errors import InputError
@@ -19,6 +19,9 @@ _SIZE_LIMIT = 64 << 20
 @dataclass
 class Plan:
     """One run. `emulate` names a profile, or else `device` names a real device."""
+
+    #: The module that the worker processes run. The probe has one of its own.
+    worker: ClassVar[str] = "opshim.conformance.worker"
 
     emulate: str | None = None
     device: str | None = None

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TextIO
 
@@ -67,10 +68,14 @@ def serve(requests: TextIO, replies: TextIO) -> None:
             reply(outcome=asdict(checker.check(*json.loads(line), announce=announce)))
 
 
-if __name__ == "__main__":
+def main(serve: Callable[[TextIO, TextIO], None]) -> None:
     faulthandler.enable()
     torch.set_num_threads(1)
     # Drivers and LAPACK print to the standard output, so the replies take a copy of it.
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
     serve(sys.stdin, channel)
+
+
+if __name__ == "__main__":
+    main(serve)

@@ -1,0 +1,64 @@
+"""The profile of a backend in this process."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+import opshim
+from opshim.backends import live
+from opshim.backends.estimate import declared_kernels
+from opshim.backends.profile import Profile, load_profile, shipped_profiles
+from opshim.errors import DeviceError, InputError
+
+
+def open_device(name: str | None, emulate: str | None, imports: Sequence[str]) -> torch.device:
+    """The device to read. `imports` bring a backend that opshim does not know by name."""
+    emulated = None if emulate is None else opshim.emulate(emulate)
+    for module in imports:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise InputError(f"cannot import {module!r}: {error}") from error
+    device = emulated or opshim.device(name)
+    if device.type == "cpu":
+        raise DeviceError("there is no accelerator to read here: name one with --backend")
+    return device
+
+
+def snapshot(backend: live.Backend) -> Profile:
+    """The backend's kernels as they are now, with the limits and faults that opshim knows of."""
+    known = backend.profile or Profile(backend.name, backend.name)
+    if backend.emulated:
+        return known
+    release = " ".join(filter(None, (backend.name, backend.version)))
+    return replace(
+        known,
+        version=backend.version,
+        torch_version=str(torch.__version__),
+        source=f"Kernels read from the dispatcher with {release} loaded.",
+        estimate=False,
+        kernels=backend.kernels(),
+        autograd_kernels=backend.autograd_kernels(),
+        fallback=backend.has_fallback(),
+        faults=tuple(f for f in known.faults if f.applies_to(backend.version, torch.__version__)),
+        probe={},
+    )
+
+
+def estimate(name: str | None) -> Profile:
+    """The kernels that this torch declares for one of its own backends, which need not be here."""
+    if name not in live.BUILT_IN:
+        raise InputError(f"--estimate needs --backend with one of {', '.join(live.BUILT_IN)}")
+    version = str(torch.__version__).partition("+")[0]
+    return replace(
+        load_profile(name) if name in shipped_profiles() else Profile(name, name),
+        version=version,
+        torch_version=version,
+        source=f"An estimate from the {name.upper()} entries of torch's native_functions.yaml.",
+        estimate=True,
+        kernels=declared_kernels(name.upper()),
+    )

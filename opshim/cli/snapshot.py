@@ -1,0 +1,120 @@
+"""`opshim snapshot`: a live backend's kernels, and with `--probe` its faults, as a profile."""
+
+import argparse
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from opshim.cli.options import add_device_options, notice
+from opshim.errors import InputError
+from opshim.files import check_writable
+from opshim.report.text import count
+
+if TYPE_CHECKING:
+    from opshim.backends.profile import Profile
+
+_DTYPES = "float32,float64,float16,int64,bool"
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_options(parser)
+    parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the profile (JSON)")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="import MODULE first, for a backend that opshim does not know by name",
+    )
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument(
+        "--estimate",
+        action="store_true",
+        help="for mps, xpu or cuda: read the kernels that torch declares, with no device",
+    )
+    kind.add_argument(
+        "--probe",
+        nargs="*",
+        metavar="PATTERN",
+        help="find faults by trying torch's OpInfo entries: all, or those such as 'linalg.*'",
+    )
+    add = parser.add_argument_group("options of --probe").add_argument
+    add("--dtype", default=_DTYPES, metavar="LIST", help="default: %(default)s")
+    add("--samples", type=_positive, metavar="N", help="at most N samples of each entry")
+    add("--jobs", type=_positive, default=1, metavar="N", help="worker processes (default: 1)")
+    add(
+        "--timeout",
+        type=_positive,
+        default=120,
+        metavar="SECONDS",
+        help="when a call counts as hung (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    check_writable(args.output)
+    from opshim.backends import live, snapshot
+
+    if args.estimate:
+        profile = snapshot.estimate(args.backend)
+    else:
+        backend = live.backend_of(snapshot.open_device(args.backend, args.emulate, args.imports))
+        profile = snapshot.snapshot(backend)
+        if args.probe is not None:
+            if backend.native_route == "opencl":
+                raise InputError(
+                    "the OpenCL device's kernels are opshim's own: "
+                    "check them with `python -m opshim.conformance --backend opencl`"
+                )
+            return _probe(profile, backend.device_name, args)
+    _save(profile, args.output)
+    return 0
+
+
+def _save(profile: "Profile", path: str) -> None:
+    profile.save(path)
+    kernels, faults = count(len(profile.kernels), "kernel"), count(len(profile.faults), "fault")
+    notice(f"wrote {path}: {kernels}, {faults}")
+
+
+def _probe(profile: "Profile", device_name: str, args: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from opshim.probing.findings import Findings
+    from opshim.probing.plan import ProbePlan
+    from opshim.probing.table import Conformance
+
+    dtypes = [name.strip() for name in args.dtype.split(",")]
+    plan = ProbePlan(
+        args.emulate, args.backend, dtypes, args.probe, samples=args.samples, imports=args.imports
+    )
+    console, stopped = Console(stderr=True), False
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def progress(entry: str, done: int, total: int) -> None:
+            bar.update(task, description=f"{entry:<32.32}", completed=done, total=total)
+
+        findings = Findings(plan, progress)
+        try:
+            findings.gather(args.jobs, args.timeout)
+        except KeyboardInterrupt:
+            stopped = True
+    for (entry, dtype), status in findings.unfinished.items():
+        notice(f"{entry} in {dtype} was left unfinished: its worker {status}")
+    source = f"{profile.source} Probed{f' on {device_name}' if device_name else ''}"
+    source += f" in {', '.join(dtypes)}{', until interrupted' if stopped else ''}."
+    profile = replace(findings.written_into(profile), source=source)
+    if stopped and not profile.probe:
+        return 130
+    _save(profile, args.output)
+    Conformance(profile).show(sys.stdout)
+    return 130 if stopped else 0

@@ -1,0 +1,176 @@
+"""Stands in front of each of a backend's kernels, and compares its calls with the CPU's.
+
+A bad call is served by the CPU, so a kernel is never blamed for another one that it calls, and the
+kernels after it still get sound input.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import map_tensors, tensors_in
+from opshim._torch.dispatcher import Kernel, Kernels
+from opshim._torch.modes import without_autograd_or_autocast
+from opshim._torch.ops import Op, lookup
+from opshim.backends.faults import matches, rules_for, traits_of
+from opshim.backends.live import Backend
+from opshim.backends.rules import Fault
+from opshim.errors import Declined
+from opshim.impls import roundtrip
+from opshim.verify.gradients import GradientReference
+from opshim.verify.reference import Reference, is_checkable
+from opshim.verify.signatures import Recent, signature
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_COPIES = ("aten::copy_", "aten::_copy_from")
+
+
+class Inspector(threading.local):
+    """`announce` hears of each call before it is made, in case it is the process's last."""
+
+    busy = False
+
+    def __init__(self, log: Log, fatal: dict[Op, list[Fault]]) -> None:
+        self.log, self.fatal = log, fatal
+
+    def call(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        if self.busy or _is_plain_copy(op, args):
+            return native(*args, **kwargs)
+        key = signature(op, args, kwargs)
+        status = self._known(op, key, args, kwargs)
+        if status == "native":
+            return native(*args, **kwargs)
+        if status is not None:
+            with self._own_work():
+                return _on_cpu(op, args, kwargs)
+        try:
+            with self._own_work():
+                reference = Reference(op, args, kwargs)
+        except Declined:
+            return native(*args, **kwargs)
+        with self.log.trying(op, key, args, kwargs) as verdict:
+            try:
+                result = native(*args, **kwargs)
+                with self._own_work():
+                    verdict("wrong", reference.difference(result))
+            except Exception as error:
+                verdict("failed", message_of(error))
+        if self.log.statuses.get(key, None) == "native":
+            return result
+        with self._own_work():
+            reference.restore()
+            return _on_cpu(op, args, kwargs)
+
+    def call_above_autograd(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        key = signature(op, args, kwargs) + any(x.requires_grad for x in tensors_in(args))
+        if self._known(op, key, args, kwargs) is None:
+            reference = GradientReference(op, args, kwargs)
+            with self.log.trying(op, key, args, kwargs) as verdict:
+                try:
+                    verdict("wrong", reference.difference(native))
+                except Exception as error:
+                    verdict("failed", message_of(error))
+        if self.log.statuses.get(key, None) == "native":
+            return native(*args, **kwargs)
+        device = next(tensor.device for tensor in tensors_in(args) if not tensor.is_cpu)
+        args, kwargs = map_tensors(Tensor.cpu, (args, kwargs))
+        return map_tensors(lambda host: host.to(device), op(*args, **kwargs))
+
+    def _known(self, op: Op, key: int, args: Args, kwargs: Kwargs) -> str | None:
+        if any(matches(fault, op, args, kwargs) for fault in self.fatal.get(op, ())):
+            return "failed"
+        return self.log.statuses.get(key, None)
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        self.busy = True
+        try:
+            with without_autograd_or_autocast():
+                yield
+        finally:
+            self.busy = False
+
+
+class Log:
+    """The calls that were tried, shared by the threads of forward and backward."""
+
+    def __init__(self, announce: Callable[[dict[str, Any] | None], None]) -> None:
+        self.statuses: Recent[str | None] = Recent()
+        self._announce = announce
+        self._counts: Counter[tuple[str, frozenset[Any], str]] = Counter()
+        self._reasons: dict[tuple[str, frozenset[Any], str], str] = {}
+        self._last_right: dict[str, list[Any]] = {}
+        self._open: list[dict[str, Any] | None] = [None]
+
+    @contextmanager
+    def trying(self, op: Op, key: int, args: Args, kwargs: Kwargs) -> Iterator[Callable[..., None]]:
+        """Gives a function that takes a status and the reason for it, or no reason if all is well."""
+        name, traits = op.name(), traits_of(op, args, kwargs)
+
+        def verdict(status: str, reason: str | None) -> None:
+            status = status if reason else "native"
+            self.statuses.put(key, status)
+            self._counts[name, traits, status] += 1
+            if reason:
+                self._reasons.setdefault((name, traits, status), reason)
+            else:
+                self._last_right[name] = list(traits)
+
+        # A crash loses the entry's other calls. The last right one shows what set this one apart.
+        self._open.append({"op": name, "traits": [*traits], "right": self._last_right.get(name)})
+        self._announce(self._open[-1])
+        try:
+            yield verdict
+        finally:
+            self._open.pop()
+            self._announce(self._open[-1])
+
+    def take(self) -> list[dict[str, Any]]:
+        """The calls since the last time, with those of equal traits and status counted together."""
+        trials = [
+            {"op": op, "traits": [*traits], "status": status, "calls": calls}
+            | {"reason": self._reasons.get((op, traits, status), "")}
+            for (op, traits, status), calls in self._counts.items()
+        ]
+        self._counts.clear()
+        self._reasons.clear()
+        return trials
+
+
+def install(kernels: Kernels, backend: Backend, log: Log, fatal: list[Fault]) -> None:
+    inspector = Inspector(log, rules_for(fatal, None))
+    for names, key, handler in (
+        (backend.kernels(), backend.key, inspector.call),
+        (backend.autograd_kernels(), "Autograd" + backend.key, inspector.call_above_autograd),
+    ):
+        for op in map(lookup, sorted(names)):
+            if op is not None and is_checkable(op):
+                kernels.intercept(op, key, partial(handler, op))
+
+
+def _is_plain_copy(op: Op, args: Args) -> bool:
+    """The transfer that every check is built on, and so has to trust."""
+    if op.name() not in _COPIES:
+        return False
+    a, b = args[:2]
+    same = a.dtype == b.dtype and a.shape == b.shape
+    return same and a.is_cpu != b.is_cpu and a.is_contiguous() and b.is_contiguous()
+
+
+def _on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op.name() == "aten::_copy_from":
+        return roundtrip.run(torch.ops.aten.copy_.default, (args[1], args[0]), {})
+    return roundtrip.run(op, args, kwargs)
+
+
+def message_of(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__

@@ -1,0 +1,54 @@
+"""The process in which a backend is probed. It speaks the protocol of `conformance.pool`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+from dataclasses import asdict
+from typing import Any, TextIO
+
+import torch
+
+import opshim
+from opshim._torch.dispatcher import Kernels
+from opshim.backends.live import backend_of
+from opshim.backends.rules import Fault
+from opshim.backends.snapshot import open_device
+from opshim.conformance import cases, reasons, samples, worker
+from opshim.conformance.results import Outcome
+from opshim.errors import OpshimError
+from opshim.probing import inspector
+from opshim.probing.plan import ProbePlan
+
+
+def serve(requests: TextIO, replies: TextIO) -> None:
+    def reply(**message: Any) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    plan = ProbePlan(**json.loads(requests.readline()))
+    log = inspector.Log(lambda call: reply(running=json.dumps(call)))
+    try:
+        chosen = samples.select(plan)
+        device = open_device(plan.device, plan.emulate, plan.imports)
+    except OpshimError as error:
+        reply(refused=str(error))
+        return
+    kernels = Kernels()
+    inspector.install(kernels, backend_of(device), log, list(map(Fault.from_dict, plan.fatal)))
+    # The patch only fills what is missing, so that the backend's fallback takes no part.
+    with opshim.patch(report=False, trace=False, faults=False, routes=("cpu",)):
+        warnings.simplefilter("ignore")
+        reply(ready=chosen, torch=torch.__version__)
+        for line in requests:
+            entry, dtype = json.loads(line)
+            if entry not in reasons.NOT_DENSE:
+                for case in cases.cases_of(entry, samples.dtype_named(dtype), plan):
+                    # Whatever a kernel has to answer for is in the log. The rest is invalid input.
+                    with contextlib.suppress(Exception):
+                        case.run(device)
+            reply(outcome=asdict(Outcome(entry, dtype, "passed", faults=log.take())))
+
+
+if __name__ == "__main__":
+    worker.main(serve)
