@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opshim.backends.rules import (
+    DTYPE_NAMES,
     Check,
     Condition,
     Fault,
@@ -39,7 +40,7 @@ _KINDS: dict[str, tuple[Check, str]] = {
     "estimate": (is_flag, "true or false"),
     "fallback": (is_flag, "true or false"),
     "max_rank": (is_count, "a whole number"),
-    "unsupported_dtypes": (list_of(is_text), "a list of dtype names"),
+    "unsupported_dtypes": DTYPE_NAMES,
     "autograd_kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
     "kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
 }

@@ -54,6 +54,14 @@ def list_of(check: Check) -> Check:
     return lambda value: isinstance(value, list | tuple) and all(map(check, value))
 
 
+# A misspelt dtype would make its rule match nothing. Those of a later torch must still load.
+_DTYPE = re.compile(r"bool|(q?u?int|b?float|complex|bits)\d\w*", re.ASCII)
+DTYPE_NAMES = (
+    list_of(lambda value: is_text(value) and _DTYPE.fullmatch(value) is not None),
+    "a list of dtype names, such as float64",
+)
+
+
 def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
@@ -101,7 +109,7 @@ _CONDITION_KINDS: dict[str, tuple[Check, str]] = {
         lambda value: is_text(value) and (value in GROUPS or value.isidentifier()),
         f"an argument's name or one of {', '.join(GROUPS)}",
     ),
-    "dtype": (list_of(is_text), "a list of dtype names"),
+    "dtype": DTYPE_NAMES,
     "rank": (list_of(is_count), "a list of ranks"),
     "min_rank": (is_count, "a whole number"),
     "min_size": (is_count, "a whole number"),

@@ -59,6 +59,8 @@ def _rules_of(trials: Sequence[Trial]) -> list[Fault]:
         seed = bad[0]
         alike = [t.traits for t in bad if (t.status, t.aborts) == (seed.status, seed.aborts)]
         when = _separating(seed.traits, alike, good)
+        # Sparing empty tensors saves nothing, and would lengthen most rules.
+        when = frozenset(trait for trait in when if trait.empty is not False)
         conditions = tuple(sorted(when, key=_preference))
         op = exact_name(seed.op)
         rules.append(Fault(op, seed.status, seed.reason, when=conditions, aborts=seed.aborts))
