@@ -56,6 +56,14 @@ def cpu_kernel(op: Op) -> Kernel:
     return partial(op._handle.redispatch_boxed, _CPU)
 
 
+def composite_kernel(op: Op) -> Kernel | None:
+    """Torch's own version of an op in terms of others, even where a backend overrides it."""
+    for key in (IMPLICIT, EXPLICIT):
+        if has_kernel(op.name(), key):
+            return partial(op._op_dk, getattr(DispatchKey, key))
+    return None
+
+
 class Kernels:
     """Python kernels that stay in the dispatcher until `remove()`."""
 
@@ -87,6 +95,22 @@ class Kernels:
             self.override(op.name(), key, guard, with_keyset=True)
         else:
             self.override(op.name(), "BackendSelect", _selector(op, key, handler), with_keyset=True)
+
+    def intercept_above_autograd(self, op: Op, key: str, handler: Handler) -> None:
+        """`intercept` for an op that torch or the backend rewrites before autograd sees it.
+
+        Call it first: a kernel on the backend's key hides the composite from the Autograd key.
+        """
+        if CAN_REACH_OVERRIDDEN_KERNELS:
+            self.intercept(op, "Autograd" + key, handler)
+        elif has_kernel(op.name(), IMPLICIT):
+            # On torch 2.4 the composite is the only old kernel that stays within reach.
+            native = partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
+
+            def guard(*args: Any, **kwargs: Any) -> Any:
+                return handler(native, with_tensors_for_numbers(op, args), kwargs)
+
+            self.override(op.name(), "Autograd" + key, guard)
 
     def remove(self) -> None:
         for library in self._libraries.values():

@@ -9,6 +9,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
+    "MODULE_CALL",
     "Mode",
     "backward_node",
     "count_versions",
@@ -24,6 +25,8 @@ without_modes = _disable_current_modes
 without_torch_function = torch._C.DisableTorchFunction
 #: The id of the backward pass that this thread is in, or -1.
 graph_task = torch._C._current_graph_task_id
+#: The code of the frame that every call of a module passes through, with the module as `self`.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 next_node_number = torch._C._autograd._get_sequence_nr
 
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded

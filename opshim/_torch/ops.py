@@ -41,11 +41,24 @@ def lookup(name: str) -> Op | None:
 def overloads(name: str) -> list[Op]:
     """Every op that a name covers: all of its overloads, unless it names one."""
     if "." in name:
-        names = [name]
+        names = [name]  # `lookup` takes `.default` for the nameless overload.
     else:
         packet = _packet(name)
         names = [f"{name}.{overload}" for overload in packet.overloads()] if packet else []
     return [op for op in map(lookup, names) if op is not None]
+
+
+_watchers: list[Callable[[Op], None]] = []
+_find_packet = torch._ops._OpNamespace.__getattr__
+
+
+def _first_use(namespace: Any, name: str) -> Any:
+    packet = _find_packet(namespace, name)
+    if namespace.name != "aten" and isinstance(packet, torch._ops.OpOverloadPacket):
+        for callback in list(_watchers):
+            for op in overloads(f"{namespace.name}::{name}"):
+                callback(op)
+    return packet
 
 
 @contextmanager
@@ -53,20 +66,14 @@ def watch_new_ops(callback: Callable[[Op], None]) -> Iterator[None]:
     """Call back for each op that Python first reaches through `torch.ops` during the block.
 
     The dispatcher tells Python nothing when a library is loaded, but no op can be called from
-    Python before it has been looked up here.
+    Python before it has been looked up here. Blocks may end in any order.
     """
-    namespace = torch._ops._OpNamespace
-    original = namespace.__getattr__
-
-    def first_use(self: Any, name: str) -> Any:
-        packet = original(self, name)
-        if self.name != "aten" and isinstance(packet, torch._ops.OpOverloadPacket):
-            for op in overloads(f"{self.name}::{name}"):
-                callback(op)
-        return packet
-
-    namespace.__getattr__ = first_use  # type: ignore[method-assign,assignment]
+    namespace: Any = torch._ops._OpNamespace
+    _watchers.append(callback)
+    namespace.__getattr__ = _first_use
     try:
         yield
     finally:
-        namespace.__getattr__ = original  # type: ignore[method-assign]
+        _watchers.remove(callback)
+        if not _watchers:
+            namespace.__getattr__ = _find_packet

@@ -27,8 +27,10 @@ class Schema:
     names: tuple[str, ...]
     #: Arguments that the op may write to, those that the schema forgets to mark included.
     written: tuple[str, ...]
-    #: The `out=` arguments, whose old contents the op never reads.
+    #: The `out=` arguments.
     outs: tuple[str, ...]
+    #: The written arguments whose old contents the op never reads: `outs`, or what `fill_` fills.
+    unread: tuple[str, ...]
     #: For each result, the written argument that it is, or None for a new value.
     returns: tuple[str | None, ...]
     #: The result shares memory with an argument.
@@ -53,6 +55,13 @@ class Schema:
 
 # These update running statistics or noise although their schemas mark no write.
 _UNMARKED_WRITES = frozenset({"running_mean", "running_var", "noise"})
+_OVERWRITERS = frozenset(
+    f"aten::{name}_"
+    for name in (
+        *("bernoulli", "cauchy", "copy", "exponential", "fill", "geometric"),
+        *("log_normal", "normal", "random", "uniform", "zero"),
+    )
+)
 
 
 @cache
@@ -81,11 +90,13 @@ def describe(op: Op) -> Schema:
             )
         )
     aliases = [result.alias_info for result in schema.returns]
+    outs = tuple(a.name for a in arguments if a.is_out)
     return Schema(
         arguments=tuple(arguments),
         names=tuple(a.name for a in arguments),
         written=tuple(a.name for a in arguments if a.written),
-        outs=tuple(a.name for a in arguments if a.is_out),
+        outs=outs,
+        unread=(arguments[0].name,) if schema.name in _OVERWRITERS else outs,
         returns=tuple(
             owners.get(frozenset(a.before_set)) if a is not None and a.is_write else None
             for a in aliases

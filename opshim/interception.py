@@ -1,0 +1,165 @@
+"""opshim's kernels in the dispatcher: installed by the first open patch, removed by the last."""
+
+import threading
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from opshim import distributed, scopes, training, whereabouts
+from opshim._torch.arguments import with_tensors_for_numbers
+from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
+from opshim._torch.imports import watch_imports
+from opshim._torch.ops import Op, lookup, overloads, watch_new_ops
+from opshim.backends import live
+from opshim.routing import Gap, Router, guards
+from opshim.routing.router import inside_custom
+from opshim.routing.state import state
+
+_MISSING = Gap("missing")
+_FALLS_BACK = Gap("native", "the backend's own kernel falls back to the CPU")
+
+lock = threading.RLock()
+_installed: dict[live.Backend, "_Interception"] = {}
+_watchers: ExitStack | None = None
+
+
+class _Interception:
+    """Everything that is installed for one backend."""
+
+    def __init__(self, backend: live.Backend) -> None:
+        self.backend = backend
+        self._kernels = Kernels()
+        self._stack = ExitStack()
+        self._verifying = False
+        backend.kernels()  # Read now, while the dispatcher holds only the backend's own.
+
+    def install(self) -> None:
+        backend, stack = self.backend, self._stack
+        stack.callback(backend.filled.clear)
+        stack.callback(backend.guarded.clear)
+        stack.callback(self._kernels.remove)
+        for name in backend.missing():
+            self._fill(name)
+        if not backend.emulated and not has_kernel("aten::_to_cpu", backend.key):
+            backend.guarded.add("aten::_to_cpu")
+            self._kernels.register("aten::_to_cpu", backend.key, self._report_fallback)
+        router = cast(Router, scopes.CurrentRouter(backend))
+        training.install(stack, router)
+        distributed.install(stack, router)
+        if backend.native_route == "opencl":
+            from opshim.devices import opencl
+
+            opencl.install(stack, router)
+
+    def remove(self) -> None:
+        self._stack.close()
+
+    def serve(self, router: Router) -> None:
+        """Add what one patch needs. It stays to the end, and lets other patches' calls through."""
+        forced = [op for name in router.options.force for op in overloads(name)]
+        for op in (*router.rules, *forced):
+            self._guard(op)
+        if router.options.verify and not self._verifying:
+            self._verifying = True
+            router.verifier.install(self._stack)
+
+    def meet(self, op: Op) -> None:
+        """Take in an op whose library was loaded inside the block."""
+        if op.name() not in self.backend.filled and self.backend.is_missing(op):
+            self._fill(op.name())
+        if any(scope.options.forced_route(op) for scope in scopes.everyones):
+            self._guard(op)
+
+    def _fill(self, name: str) -> None:
+        backend = self.backend
+        op: Any = None
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            nonlocal op
+            if op is None:
+                op = lookup(name)  # Looking up a thousand ops at the start would be slow.
+            router, gap = scopes.router_for(backend), _MISSING
+            route = router.options.forced_route(op)
+            if route not in (None, "native") and not (route == "custom" and inside_custom(op)):
+                gap = Gap("missing", "forced", route)
+            return router.serve(op, with_tensors_for_numbers(op, args), kwargs, gap)
+
+        backend.filled.add(name)
+        self._kernels.override(name, backend.key, kernel)
+
+    def _guard(self, op: Op) -> None:
+        backend, name = self.backend, op.name()
+        if name in backend.guarded:
+            return
+
+        def handler(level: Any, native: Kernel, args: Any, kwargs: Any) -> Any:
+            return level(scopes.router_for(backend), op, native, args, kwargs)
+
+        backend.guarded.add(name)
+        has_own = name in backend.kernels()
+        if name in backend.autograd_kernels() or (has_kernel(name, IMPLICIT) and not has_own):
+            above = partial(handler, guards.above_autograd)
+            self._kernels.intercept_above_autograd(op, backend.key, above)
+        if name not in backend.filled:
+            self._kernels.intercept(op, backend.key, partial(handler, guards.below_autograd))
+
+    def _report_fallback(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Torch's C++ fallback starts with this op, which shows kernels that use it quietly."""
+        hosts = [tensor.cpu() for tensor in tensors]
+        copied = sum(tensor.nbytes for tensor in tensors if not tensor.is_cpu)
+        if state.trial is not None:
+            state.trial.obstacle = "one of its kernels falls back to the CPU"
+        op = torch.ops.aten._to_cpu.default
+        if state.call is not None:
+            op = state.call.op
+        scopes.router_for(self.backend).record(op, (tensors,), {}, _FALLS_BACK, "cpu", 0.0, copied)
+        return hosts
+
+
+def synchronise() -> None:
+    """Make the dispatcher match the open patches and the backends that are present."""
+    global _watchers
+    with lock:
+        wanted = live.present() if scopes.everyones else []
+        for backend in [known for known in _installed if known not in wanted]:
+            _installed.pop(backend).remove()
+        if not scopes.everyones and _watchers is not None:
+            watchers, _watchers = _watchers, None
+            watchers.close()
+        elif scopes.everyones and _watchers is None:
+            _watchers = _start_watching()
+        for backend in wanted:
+            if backend not in _installed:
+                _installed[backend] = _Interception(backend)
+                _installed[backend].install()
+            for scope in scopes.everyones:
+                _installed[backend].serve(scope.router(backend))
+
+
+def backend_for(device: torch.device) -> live.Backend | None:
+    """The patched backend of a device. One that was loaded unannounced is patched now."""
+    if device.type in ("cpu", "meta"):
+        return None
+    if all(backend.device_type != device.type for backend in list(_installed)):
+        synchronise()
+    return next((b for b in list(_installed) if b.device_type == device.type), None)
+
+
+def _meet(op: Op) -> None:
+    with lock:
+        for interception in list(_installed.values()):
+            interception.meet(op)
+
+
+def _start_watching() -> ExitStack:
+    stack = ExitStack()
+    live.listeners.append(synchronise)
+    stack.callback(live.listeners.remove, synchronise)
+    stack.enter_context(watch_new_ops(_meet))
+    modules = [module for module, _ in live.PACKAGES.values()]
+    stack.enter_context(watch_imports(modules, live.notify))
+    whereabouts.follow_optimizers(stack)
+    return stack

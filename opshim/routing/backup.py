@@ -1,0 +1,55 @@
+"""Undoing a call that wrote to its arguments and then gave up."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opshim._torch.arguments import memory_id, tensors_in
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim.routing.state import state
+
+
+def at_risk(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that the call both reads and writes, so that it cannot simply run again."""
+    schema = describe(op)
+    if not schema.written or schema.is_inplace_view:
+        return []
+    values = {**dict(zip(schema.names, args, strict=False)), **kwargs}
+    risked = tensors_in([values.get(name) for name in schema.written if name not in schema.unread])
+    if schema.unread:
+        read = tensors_in([value for name, value in values.items() if name not in schema.unread])
+        memories = set(map(memory_id, read))
+        overwritten = tensors_in([values.get(name) for name in schema.unread])
+        risked += [tensor for tensor in overwritten if memory_id(tensor) in memories]
+    return risked
+
+
+class Backup:
+    """Copies of tensors, on their own device. `whole` is False if it could not make them."""
+
+    def __init__(self, op: Op, tensors: list[Tensor]) -> None:
+        self._op = op
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self.whole = True
+        outer = state.serving
+        # These copies are opshim's, so the gaps that they fill on the device are not the model's.
+        state.serving = (*outer, (op, "backup"))
+        try:
+            self._pairs = [(tensor, tensor.clone()) for tensor in tensors]
+        except Exception:
+            self.whole = False  # There may be room for the call, yet none for a copy.
+        finally:
+            state.serving = outer
+
+    def restore(self) -> None:
+        outer = state.serving
+        state.serving = (*outer, (self._op, "backup"))
+        try:
+            for tensor, saved in self._pairs:
+                # An expanded tensor refuses every write, so the call cannot have changed it.
+                if all(step or n < 2 for n, step in zip(saved.shape, tensor.stride(), strict=True)):
+                    tensor.copy_(saved)
+        finally:
+            state.serving = outer

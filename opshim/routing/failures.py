@@ -1,0 +1,53 @@
+"""Reading a backend's exception: what it says, and whether another route could help."""
+
+import re
+import sys
+
+import torch
+
+from opshim.errors import OpshimError
+
+_NOT_A_GAP = re.compile(
+    r"out.of.(\w+.)?(memory|resources)|not enough .{0,30}memory|(could not|can't|cannot|failed to) "
+    r"allocate|bad_alloc|allocation.failure|device.{0,12}(lost|removed|hung|reset|suspended)"
+    r"|instance has been suspended|GPU will not respond|CUDA error|887A000[567]|8007000E",
+    re.IGNORECASE,
+)
+_LONGEST_MESSAGE = 300
+
+
+def message_of(error: BaseException) -> str:
+    """The first line of an error, for a report."""
+    text = _decoded(error.object) if isinstance(error, UnicodeDecodeError) else str(error)
+    line = text.strip().partition("\n")[0].strip() or type(error).__name__
+    # The dispatcher follows its first sentence with a wall of keys.
+    return line.partition(" This could be because")[0][:_LONGEST_MESSAGE]
+
+
+def _decoded(data: bytes) -> str:
+    """Windows words its errors in the system's code page, which torch takes for UTF-8."""
+    if sys.platform == "win32":
+        return data.decode("mbcs", errors="replace")
+    # Only Latin alphabets use their upper half one or two letters at a time.
+    for encoding in ("gbk", "cp932", "cp1251") if re.search(rb"[\x80-\xff]{3}", data) else ():
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return data.decode("cp1252", errors="replace")
+
+
+def mark_final(error: BaseException) -> None:
+    """Keep the ops further out from taking this error for a fault of their own."""
+    error.opshim_final = True  # type: ignore[attr-defined]
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether the error must reach the user: no other route would be a cure for it."""
+    return (
+        isinstance(error, (OpshimError, MemoryError, RecursionError, torch.cuda.OutOfMemoryError))
+        # A warning that the user's filter turned into an error.
+        or isinstance(error, Warning)
+        or getattr(error, "opshim_final", False)
+        or _NOT_A_GAP.search(message_of(error)) is not None
+    )

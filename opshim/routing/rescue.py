@@ -1,0 +1,178 @@
+"""Running a backend's kernel so that the call can go on by another route if it raises."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
+from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim.backends.faults import fault_from_call
+from opshim.backends.live import FOUNDATIONS
+from opshim.errors import Declined, OpshimError, UnsupportedOpError
+from opshim.impls import cpu_kernels, structural, transfer
+from opshim.routing.backup import Backup, at_risk
+from opshim.routing.failures import is_final, mark_final, message_of
+from opshim.routing.router import Args, Gap, Kwargs, Router
+from opshim.routing.signatures import Memory, kind_of, shapes_of, size_of
+from opshim.routing.state import state
+
+Kernel = Callable[..., Any]
+# Arguments that torch takes on the CPU beside device tensors.
+_MAY_BE_ON_THE_CPU = ("indices", "lengths", "batch_sizes", "scalars", "state_steps")
+_COPIES = ("aten::copy_", "aten::_to_copy", "aten::_foreach_copy_", "aten::_copy_from_and_resize")
+
+
+class History:
+    """What has happened to one op's kernel."""
+
+    __slots__ = ("failures", "proven", "writes")
+
+    def __init__(self, op: Op) -> None:
+        schema = describe(op)
+        self.writes = bool(schema.written) and not schema.is_inplace_view
+        #: The exact calls that an in-place kernel has passed, and that need no backup again.
+        self.proven: Memory[None] = Memory()
+        #: For each kind of call that raised: the smallest size that did, and the message.
+        self.failures: Memory[tuple[int, str]] = Memory()
+
+
+class Rescuer:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._histories: dict[Op, History] = {}
+
+    def history(self, op: Op) -> History:
+        if op not in self._histories:
+            self._histories[op] = History(op)
+        return self._histories[op]
+
+    def call(self, op: Op, history: History, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        if history.failures:
+            failure = history.failures.get(kind_of(args, kwargs))
+            # A smaller call gets its own chance, as the kernel may only have a size limit.
+            if failure is not None and size_of(args, kwargs) >= failure[0]:
+                gap = Gap("failed", failure[1], native=native)
+                return self._router.serve(op, args, kwargs, gap)
+        backup = None
+        if history.writes:
+            shapes = shapes_of(args, kwargs)
+            if shapes not in history.proven:
+                backup = Backup(op, at_risk(op, args, kwargs))
+        try:
+            result = native(*args, **kwargs)
+        except Exception as error:
+            if is_final(error) or not self._is_curable(op, args, kwargs):
+                raise
+            return self._rescue(op, native, args, kwargs, error, backup)
+        if backup is not None:
+            history.proven.remember(shapes, None)
+        return result
+
+    def _is_curable(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        schema = describe(op)
+        if schema.is_view or schema.is_inplace_view:
+            # Torch's own view kernels are the CPU's too, so their errors are the user's.
+            has_own = op.name() in self._router.backend.kernels()
+            return has_own and structural.find(op) is not None
+        if op.name() in FOUNDATIONS or op.namespace in ("c10d", "_c10d_functional"):
+            return False
+        return op.name() in _COPIES or not _mixes_devices(op, args, kwargs)
+
+    def _rescue(
+        self,
+        op: Op,
+        native: Kernel,
+        args: Args,
+        kwargs: Kwargs,
+        error: Exception,
+        backup: Backup | None,
+    ) -> Any:
+        router, reason = self._router, message_of(error)
+        damaged = bool(at_risk(op, args, kwargs)) and (backup is None or not backup.whole)
+        if backup is not None:
+            backup.restore()
+        self._ask_the_cpu(op, args, kwargs)
+        gap = Gap("failed", reason, native=native)
+        if damaged:
+            self._remember(op, args, kwargs, reason)
+            router.record(op, args, kwargs, gap, "none", 0.0, 0)
+            raise UnsupportedOpError(
+                f"{op.name()} raised on {router.backend.name} ({reason}) and may have half written "
+                "its argument, of which there is no copy: this call had worked before.\n"
+                f'To go on, run again with patch(force={{"{op.name()}": "cpu"}}).'
+            ) from error
+        try:
+            result = router.serve(op, args, kwargs, gap)
+        except UnsupportedOpError:
+            self._remember(op, args, kwargs, reason)
+            raise
+        self._remember(op, args, kwargs, reason)
+        return result
+
+    def _remember(self, op: Op, args: Args, kwargs: Kwargs, reason: str) -> None:
+        self.history(op).failures.remember(kind_of(args, kwargs), (size_of(args, kwargs), reason))
+        self._router.learn(fault_from_call(op, args, kwargs, "failed", reason))
+
+    def _ask_the_cpu(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """Raise the CPU's error if it refuses the call too. A decomposition might accept it."""
+        schema = describe(op)
+        if schema.is_view or schema.is_inplace_view:
+            return
+        before, outer = transfer.meter.bytes - state.reported_bytes, state.serving
+        state.serving = (*outer, (op, "check"))
+        try:
+            with without_autograd_or_autocast(), without_torch_function():
+                try:
+                    host_args, host_kwargs = _on_the_host(op, args, kwargs)
+                except OpshimError:
+                    raise
+                except Exception:
+                    return  # The copy is what fails. The routes know more ways to make it.
+                with torch.random.fork_rng(devices=[]):
+                    cpu_kernels.find(op)(*host_args, **host_kwargs)
+        except Declined:
+            pass  # The CPU has no opinion on an op that only accelerators have.
+        except Exception as refusal:
+            mark_final(refusal)
+            raise refusal from None
+        finally:
+            state.serving = outer
+            copied = transfer.meter.bytes - state.reported_bytes - before
+            state.reported_bytes += copied
+            self._router.recorder.checked_bytes += copied
+
+
+def _on_the_host(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The call with copies of all its tensors, so that running it changes nothing."""
+    copies: dict[int, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            host = tensor.clone() if tensor.is_cpu else transfer.to_host(tensor, by_span=True)
+            copies[id(tensor)] = host
+        return copies[id(tensor)]
+
+    def neutral(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        return None if isinstance(value, torch.Generator) else map_tensors(copy, value)
+
+    return (
+        tuple(map(neutral, with_tensors_for_numbers(op, args))),
+        {name: neutral(value) for name, value in kwargs.items()},
+    )
+
+
+def _mixes_devices(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the user forgot to move a tensor, which a round trip would only hide."""
+    schema = describe(op)
+    return any(
+        tensor.is_cpu and (tensor.dim() > 0 or name in schema.written)
+        for name, value in schema.bind(args, kwargs).items()
+        if not name.endswith(_MAY_BE_ON_THE_CPU)
+        for tensor in tensors_in([value])
+    )

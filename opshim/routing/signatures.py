@@ -1,0 +1,74 @@
+"""What makes two calls of an op alike, as a key to remember them by and as text for people."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import tensors_in
+
+V = TypeVar("V")
+
+_BY_VALUE = frozenset({bool, int, str, torch.dtype, torch.memory_format, torch.layout})
+_MOST_REMEMBERED = 8192
+_MOST_SHOWN = 6
+
+
+class Memory(dict[Hashable, V], Generic[V]):
+    """A dict that forgets when it is full, so that a run with endless shapes stays flat."""
+
+    def remember(self, key: Hashable, value: V) -> None:
+        if len(self) >= _MOST_REMEMBERED:
+            self.clear()
+        self[key] = value
+
+
+def kind_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """Dtypes, ranks, layouts and switches: what picks a kernel's code path, at any size."""
+    return (*map(_kind, args), *kwargs, *map(_kind, kwargs.values()))
+
+
+def _kind(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        dense = value.layout is torch.strided and value.is_contiguous()
+        return value.dtype, value.dim(), dense, value.is_cpu, not value.numel()
+    if isinstance(value, (list, tuple)):
+        return tuple(dict.fromkeys(map(_kind, value)))
+    kind = type(value)
+    return value if kind in _BY_VALUE else kind
+
+
+def shapes_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """The exact shapes too. It is on every in-place op's path, so a list counts by its ends."""
+    key: list[Any] = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            key += value.dtype, value.shape, value.layout is torch.strided and value.stride()
+        elif isinstance(value, (list, tuple)):
+            key += len(value), shapes_of(value[:1] + value[-1:], {})  # type: ignore[operator]
+        else:
+            key.append(value if type(value) in _BY_VALUE else type(value))
+    return tuple(key)
+
+
+def size_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    return sum(tensor.numel() for tensor in tensors_in((*args, *kwargs.values())))
+
+
+def text_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """Such as `float32[8, 3] strided, int64[8]`. It holds none of the caller's values."""
+    tensors = tensors_in((*args, *kwargs.values()))
+    parts = [_text(tensor) for tensor in tensors[:_MOST_SHOWN]]
+    if len(tensors) > _MOST_SHOWN:
+        parts.append(f"and {len(tensors) - _MOST_SHOWN} more")
+    return ", ".join(parts) or "no tensors"
+
+
+def _text(tensor: Tensor) -> str:
+    text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    if tensor.layout is not torch.strided:
+        text += " sparse"
+    elif not tensor.is_contiguous():
+        text += " strided"
+    return f"{text} on the CPU" if tensor.is_cpu else text

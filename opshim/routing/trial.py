@@ -1,0 +1,89 @@
+"""Planning by trial: a decomposition is chosen if it can run with the CPU forbidden.
+
+Which leaves a decomposition reaches depends on dtypes, ranks, switches and the backend's own
+composites and faults. Running it finds all that out, and a trial that succeeds is the real call.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+import torch
+
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim.errors import Declined
+from opshim.routing.backup import Backup, at_risk
+from opshim.routing.failures import is_final, mark_final, message_of
+from opshim.routing.signatures import Memory
+from opshim.routing.state import state
+
+
+class Trial:
+    #: Why the trial failed. It is kept here as well as raised, since a kernel may swallow errors.
+    obstacle = ""
+
+    def fail(self, obstacle: str) -> NoReturn:
+        self.obstacle = self.obstacle or obstacle
+        raise Declined(obstacle)
+
+
+class Planner:
+    """Runs functions on the device alone, and remembers which ones cannot."""
+
+    def __init__(self) -> None:
+        #: For each function and kind of call: its obstacle, or "" if it stays on the device.
+        self._verdicts: Memory[str] = Memory()
+
+    def run(
+        self,
+        key: Hashable,
+        op: Op,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """The function's result. If it raises Declined, nothing has changed."""
+        verdict = self._verdicts.get(key)
+        if verdict:
+            raise Declined(verdict)
+        risked = at_risk(op, args, kwargs)
+        backup = Backup(op, risked) if risked and verdict is None else None
+        if risked and (backup is None or not backup.whole):
+            return _without_a_way_back(function, args, kwargs)
+        random_state = torch.get_rng_state() if describe(op).is_random else None
+        outer = state.trial
+        trial = state.trial = Trial()
+        try:
+            result = function(*args, **kwargs)
+            if not trial.obstacle:
+                self._verdicts.remember(key, "")
+                return result
+            reason = trial.obstacle
+        except Declined as declined:
+            reason = trial.obstacle or str(declined)
+        except Exception as error:
+            if is_final(error):
+                raise
+            reason = trial.obstacle or f"it raised: {message_of(error)}"
+        finally:
+            state.trial = outer
+        # Inside another trial, the obstacle may be no more than the op that that one stands for.
+        if trial.obstacle and outer is None:
+            self._verdicts.remember(key, trial.obstacle)
+        if backup is not None:
+            backup.restore()
+        if random_state is not None:
+            torch.set_rng_state(random_state)
+        raise Declined(reason)
+
+
+def _without_a_way_back(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run an in-place function that has proved itself. A leaf may leave, as it cannot be undone."""
+    try:
+        return function(*args, **kwargs)
+    except Declined:
+        raise
+    except Exception as error:
+        if state.trial is None:
+            mark_final(error)
+        raise

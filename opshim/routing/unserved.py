@@ -1,0 +1,31 @@
+"""The error for a gap that no route serves."""
+
+from collections.abc import Mapping
+
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim.errors import UnsupportedOpError
+from opshim.options import ROUTES
+
+NOT_ALLOWED = "not among the allowed routes"
+_NOTHING = {
+    "custom": "no function is registered",
+    "opencl": "no kernel can reach this backend's memory",
+    "decomposition": "there is none",
+    "cpu": "it was not tried",
+}
+
+
+def explain(
+    op: Op, trouble: str, signature: str, allowed: frozenset[str], refusals: Mapping[str, str]
+) -> UnsupportedOpError:
+    lines = [f"{op.name()} {trouble}, and no route can serve it.", f"  called with: {signature}"]
+    for route in ROUTES:
+        reason = refusals.get(route, _NOTHING[route]) if route in allowed else NOT_ALLOWED
+        lines.append(f"  {route}: {reason}")
+    advice = f'write it yourself with @opshim.register("{op.name()}")'
+    if describe(op).is_view:
+        advice = f"take this view of a CPU tensor, or {advice}"
+    elif "cpu" not in allowed:
+        advice = f'allow the "cpu" route in routes= and force=, or {advice}'
+    return UnsupportedOpError("\n".join([*lines, f"To go on, {advice}."]))

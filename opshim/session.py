@@ -1,0 +1,235 @@
+"""`patch()`: install, remove, and hand over the report."""
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import wraps
+from time import perf_counter
+from types import TracebackType
+from typing import Any, TypeVar, cast, overload
+
+from opshim import interception, options, scopes
+from opshim.backends import live
+from opshim.errors import InputError
+from opshim.files import StrPath, check_writable
+from opshim.recording import Recorder, environment
+from opshim.report import Report, format_for
+from opshim.routing.failures import message_of
+from opshim.tracing import Tracer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.tracer: Tracer | None = None
+        #: Each open stay's session, and what undoes it.
+        self.stays: list[tuple[Session, ExitStack]] = []
+
+
+_thread = _Thread()
+
+
+class Session:
+    """What `patch()` returns. It can be entered many times, and its report sums them all."""
+
+    def __init__(self, chosen: options.Options, report: bool | StrPath) -> None:
+        self._options = chosen
+        self._prints = report is True
+        # Absolute, as the block may change the working directory.
+        self._path = None if isinstance(report, bool) else os.path.abspath(report)
+        self._finished: dict[live.Backend, Recorder] = {}
+        self._open: dict[scopes.Scope, float] = {}
+        self._seconds = 0.0
+        self._error: str | None = None
+        self._printed: set[tuple[str, str, str]] = set()
+
+    @property
+    def reports(self) -> list[Report]:
+        """One report for each backend that ran something, up to this moment."""
+        with interception.lock:
+            recorders = [*self._finished.values()]
+            recorders += [r for scope in self._outermost() for r in scope.recorders()]
+            seconds = self._seconds + sum(perf_counter() - self._open[s] for s in self._outermost())
+            sums: dict[tuple[Any, ...], Recorder] = {}
+            for recorder in recorders:
+                backend = recorder.backend
+                key = backend.name, backend.emulated, backend.version
+                sums.setdefault(key, Recorder(backend)).absorb(recorder)
+        facts = {"traced": self._options.trace, "seconds": seconds, "error": self._error}
+        found = [recorder.report(**facts) for recorder in sums.values()]
+        if not found:
+            nothing = {"name": "cpu", "emulated": False}
+            return [Report(nothing, environment=environment(), **facts)]  # type: ignore[arg-type]
+        return [report for report in found if report.ops] or found[-1:]
+
+    @property
+    def report(self) -> Report:
+        """What has run so far. If several backends ran, it is that of the last one with gaps."""
+        *others, main = sorted(self.reports, key=lambda report: bool(report.gaps))
+        notes = [
+            f"{other.backend_label} ran ops too, with {len(other.gaps)} gaps: see session.reports."
+            for other in others
+        ]
+        return replace(main, notes=[*main.notes, *notes])
+
+    def _outermost(self) -> list[scopes.Scope]:
+        return [scope for scope in self._open if not self._is_inside_itself(scope)]
+
+    def _is_inside_itself(self, scope: scopes.Scope) -> bool:
+        parent = scope.parent
+        return parent is not None and (parent in self._open or self._is_inside_itself(parent))
+
+    def __enter__(self) -> "Session":
+        if self._path is not None:
+            check_writable(self._path)  # Now, and not after hours of training.
+        with ExitStack() as stack:
+            scope = stack.enter_context(self._scope())
+            if scope.options.trace and _thread.tracer is None:
+                stack.enter_context(_tracing())
+            _thread.stays.append((self, stack.pop_all()))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        stays = _thread.stays
+        stay = next(stay for stay in reversed(stays) if stay[0] is self)
+        stays.remove(stay)
+        stay[1].close()
+        failed = isinstance(error, Exception)
+        self._error = f"{type(error).__name__}: {message_of(error)}" if failed and error else None
+        if self._path is not None:
+            self._save(self._path, quietly=error is not None)
+        elif self._prints and not any(session._prints for session, _ in stays):
+            self._print()
+
+    @contextmanager
+    def _scope(self) -> Iterator[scopes.Scope]:
+        mine = scopes.of_this_thread()
+        with interception.lock:
+            scope = scopes.open_scope(self._options)
+            self._open[scope] = perf_counter()
+        try:
+            _changed()
+            yield scope
+        finally:
+            with interception.lock:
+                if not self._is_inside_itself(scope):
+                    self._seconds += perf_counter() - self._open[scope]
+                    for recorder in scope.recorders():
+                        backend = recorder.backend
+                        self._finished.setdefault(backend, Recorder(backend)).absorb(recorder)
+                del self._open[scope]
+                scopes.close_scope(scope, mine)
+            _changed()
+
+    def _save(self, path: str, quietly: bool) -> None:
+        report = self.report
+        try:
+            report.save(path)
+        except (InputError, OSError) as error:
+            report.show(sys.stderr)  # So that the run's findings are not lost.
+            if not quietly:
+                raise
+            print(f"opshim: {error}", file=sys.stderr)
+
+    def _print(self) -> None:
+        """Print what is new, so that a decorated training step does not print at every call."""
+        for report in self.reports:
+            keys = {row.key for row in report.gaps}
+            if not keys <= self._printed:
+                self._printed |= keys
+                report.show(sys.stderr)
+
+    def __call__(self, function: F) -> F:
+        """Run each call of `function` under this patch."""
+        if not callable(function):
+            raise InputError(f"patch() decorates a function, not {function!r:.60}")
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return (yield from function(*args, **kwargs))
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        wrapper: Callable[..., Any] = plain
+        if inspect.isgeneratorfunction(function):
+            wrapper = generator
+        elif inspect.iscoroutinefunction(function):
+            wrapper = coroutine
+        return cast(F, wraps(function)(wrapper))
+
+
+def _changed() -> None:
+    if _thread.tracer is not None:
+        _thread.tracer.forget()
+    interception.synchronise()
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    tracer = _thread.tracer = Tracer(scopes.of_this_thread())
+    live.listeners.append(tracer.forget)
+    try:
+        with tracer:
+            yield
+    finally:
+        live.listeners.remove(tracer.forget)
+        _thread.tracer = None
+
+
+@overload
+def patch(function: F, /) -> F: ...
+@overload
+def patch(
+    *,
+    report: bool | StrPath = ...,
+    trace: bool = ...,
+    routes: Iterable[str] | None = ...,
+    force: Mapping[Any, str] | None = ...,
+    verify: bool = ...,
+    faults: bool | StrPath = ...,
+    float64: str = ...,
+) -> Session: ...
+def patch(
+    function: Any = None,
+    /,
+    *,
+    report: bool | StrPath = True,
+    trace: bool = True,
+    routes: Iterable[str] | None = None,
+    force: Mapping[Any, str] | None = None,
+    verify: bool = False,
+    faults: bool | StrPath = True,
+    float64: str = "cpu",
+) -> Any:
+    """Fill the gaps of every accelerator, inside a `with` block or a decorated function.
+
+    report: True prints the report on exit if a gap was met; a path saves it; False does neither.
+    trace: watch every op. False leaves native ops untouched, and fills only what is known.
+    routes: the routes allowed, out of "custom", "opencl", "decomposition" and "cpu".
+    force: op name to route, whether or not the backend has the op. "native" lifts a known fault.
+    verify: compare each new kind of call with the CPU, and route around the wrong ones.
+    faults: apply the backend's known faults. A saved report's or profile's path adds its own.
+    float64: where the device has none, keep such tensors on the "cpu" or "downcast" them.
+    """
+    if isinstance(report, (str, os.PathLike)):
+        format_for(report)
+    elif not isinstance(report, bool):
+        raise InputError(f"report must be True, False or a file's path, not {report!r:.60}")
+    session = Session(options.parse(trace, routes, force, verify, faults, float64), report)
+    return session if function is None else session(function)
