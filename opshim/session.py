@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast, overload
 
 from opshim import interception, options, scopes
 from opshim.backends import live
+from opshim.distributed import path_for_rank
 from opshim.errors import InputError
 from opshim.files import StrPath, check_writable
 from opshim.recording import Recorder, environment
@@ -41,7 +42,7 @@ class Session:
         self._options = chosen
         self._prints = report is True
         # Absolute, as the block may change the working directory.
-        self._path = None if isinstance(report, bool) else os.path.abspath(report)
+        self._path = None if isinstance(report, bool) else path_for_rank(os.path.abspath(report))
         self._finished: dict[live.Backend, Recorder] = {}
         self._open: dict[scopes.Scope, float] = {}
         self._seconds = 0.0

@@ -1,0 +1,79 @@
+"""`opshim run`: an unedited script on the device, with its gaps filled."""
+
+import argparse
+import sys
+
+from opshim.cli.audit import pinned_profile
+from opshim.cli.options import add_device_options, check_output, notice
+from opshim.errors import InputError
+from opshim.report import Report
+from opshim.script.job import Program
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "opshim run [options] (FILE | -m MODULE) [ARGS]"
+    parser.epilog = (
+        "Everything after FILE or MODULE goes to the script. It exits as the script does."
+    )
+    add_device_options(parser)
+    parser.add_argument(
+        "--no-trace",
+        action="store_true",
+        help="leave native ops unwatched and at full speed; gaps are still filled and counted",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="save the report, in the format of FILE's suffix; each rank adds its number",
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does"
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    # Cut by hand: argparse would drop a `--` among the script's arguments.
+    cut = 0
+    while cut < len(argv) and argv[cut].startswith("-") and argv[cut] not in ("-m", "--"):
+        cut += 2 if argv[cut] in ("--backend", "--emulate", "-o", "--output") else 1
+    args, words = parser.parse_args(argv[:cut]), argv[cut:]
+    is_module = words[:1] == ["-m"]
+    if words[:1] in (["-m"], ["--"]):
+        del words[0]
+    if not words:
+        parser.error("name the script to run, or -m and a module")
+    if is_module and words[0] in ("torch.distributed.run", "torch.distributed.launch"):
+        # Its ranks are new interpreters, which would run without opshim.
+        parser.error("put torchrun first: torchrun [OPTIONS] -m opshim run [options] FILE")
+    args.program = Program(words[0], tuple(words[1:]), is_module)
+    return args
+
+
+def run(args: argparse.Namespace) -> int:
+    check_output(args)
+    args.program.check()
+    if args.emulate == "all":
+        raise InputError("run takes one profile: `opshim audit --emulate all` compares them")
+    profile = pinned_profile(args.emulate)
+
+    from opshim.distributed import path_for_rank
+    from opshim.script import runner
+
+    # Before the script can change the environment: its own workers' reports are merged into one.
+    path = None if args.output is None else path_for_rank(args.output)
+
+    def deliver(report: Report) -> None:
+        if path is not None:
+            try:
+                report.save(path)
+                notice(f"wrote {path}")
+                return
+            except InputError as error:
+                notice(str(error))
+        if report.gaps or path is not None:
+            report.show(sys.stderr)
+
+    options = {"trace": not args.no_trace}
+    return runner.run(args.program, deliver, backend=args.backend, emulate=profile, options=options)

@@ -1,0 +1,175 @@
+"""Running a script that names no accelerator on the chosen one.
+
+Such a script is recognised when it calls a module, or computes with a trainable tensor, before it
+has named a device. From then on its models are moved as they are called, and its other tensors as
+they meet the models' results. Data, shuffling and initial weights stay on the CPU, so they are what
+plain `python` gives; `torch.set_default_device` would change them, and break NumPy and DataLoader.
+
+A script that does name a device is left alone from that moment, and pays nothing.
+"""
+
+import enum
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import get_worker_info
+
+from opshim._torch import scripts
+from opshim._torch.arguments import tensors_in
+from opshim._torch.identity import transplant
+from opshim.script.mixing import Mixer, is_in_place
+from opshim.script.redirect import Redirect
+from opshim.replacing import around
+
+
+class State(enum.Enum):
+    WATCHING = enum.auto()
+    ADOPTED = enum.auto()
+    RETIRED = enum.auto()
+
+
+class Adoption(TorchFunctionMode):
+    def __init__(self, stack: ExitStack, redirect: Redirect) -> None:
+        super().__init__()
+        self.state = State.WATCHING
+        self._redirect, self._device = redirect, redirect.device
+        self._mixer = Mixer(redirect.device, self._move_in_place)
+        self._hooks = stack.enter_context(ExitStack())
+        around(self._hooks, nn.Module, "__call__")(self._call_module)
+        if torch.distributed.is_available():
+            around(self._hooks, nn.parallel.DistributedDataParallel, "__init__")(self._replicate)
+        redirect.listener = self._retire
+        self.__enter__()
+        stack.callback(scripts.withdraw, self)
+
+    def notes(self) -> list[str]:
+        if self.state is not State.ADOPTED:
+            return []
+        notes = ["The script names no accelerator, so its models were moved to the device."]
+        if self._mixer.copies:
+            notes.append(
+                f"Device tensors were copied to the CPU {self._mixer.copies:,} times "
+                f"({self._mixer.bytes_copied:,} bytes) where the script uses NumPy or CPU data."
+            )
+        return notes
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.state is State.RETIRED:
+            return func(*args, **kwargs)
+        call = self._mixer.call if self.state is State.ADOPTED else _call
+        result = call(func, args, kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if result.device.type == self._device.type:
+            if self.state is State.WATCHING:
+                self.state = State.RETIRED
+        elif result.grad_fn is not None and not is_in_place(func):
+            # Training without modules. Only the result tells computing from a look at the shape.
+            weights = [t for t in tensors_in(args) if t.is_cpu and t.is_leaf and t.requires_grad]
+            if weights and self._begin():
+                del result
+                for weight in weights:
+                    self._move_in_place(weight)
+                return self._mixer.call(func, args, kwargs)
+        return result
+
+    def _retire(self) -> None:
+        self.state = State.RETIRED
+        # This fails inside the mode's own handler and on other threads; a later call finishes it.
+        if scripts.withdraw(self):
+            self._redirect.listener = None
+            self._hooks.close()
+
+    def _begin(self) -> bool:
+        """Whether to move what the script is about to compute with."""
+        if get_worker_info() is not None or _is_building_a_module():
+            return False
+        if self.state is State.WATCHING:
+            self.state = State.ADOPTED
+            self._redirect.listener = None
+            self._hooks.callback(register_optimizer_step_pre_hook(_move_optimizer_state).remove)
+        return self.state is State.ADOPTED
+
+    def _adopt(self, module: nn.Module) -> bool:
+        """Move a module that is due. Returns whether it is now on the device."""
+        weight = next(module.parameters(), None)
+        if weight is None:
+            return False
+        if weight.is_cpu and self._begin():
+            with torch.inference_mode(False):
+                module.to(self._device)
+            return True
+        placed = weight.device.type == self._device.type
+        if placed and self.state is State.WATCHING:
+            self.state = State.RETIRED
+        return placed
+
+    def _move_in_place(self, weight: Tensor) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            gradient = weight.grad
+            transplant(weight, weight.to(self._device))
+            if gradient is not None:
+                weight.grad = gradient.to(self._device)
+
+    def _call_module(
+        self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        placed = self._adopt(module)
+        if self.state is State.RETIRED:
+            self._retire()
+        if self.state is not State.ADOPTED:
+            return original(module, *args, **kwargs)
+        if placed:
+            args = tuple(map(self._as_input, args))
+            kwargs = {name: self._as_input(value) for name, value in kwargs.items()}
+        # The mode is off on other threads, and while backward recomputes a checkpoint.
+        with nullcontext() if scripts.is_active(self) else self:
+            return original(module, *args, **kwargs)
+
+    def _as_input(self, value: Any) -> Any:
+        # Containers are left as they are: the module may fill a list or a cache that it is given.
+        return value.to(self._device) if isinstance(value, (Tensor, PackedSequence)) else value
+
+    def _replicate(
+        self, original: Callable[..., Any], wrapper: Any, module: nn.Module, *a: Any, **k: Any
+    ) -> None:
+        # DistributedDataParallel fixes its buckets' device when it is built.
+        self._adopt(module)
+        original(wrapper, module, *a, **k)
+
+
+def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def _is_building_a_module() -> bool:
+    """Whether a module's constructor is running: many call their layers to learn a shape."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _move_optimizer_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Follow the parameters with any state that was made or loaded before they moved."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.is_cpu and name != "step":
+                state[name] = value.to(parameter.device)

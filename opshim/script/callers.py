@@ -1,0 +1,51 @@
+"""Whose code is calling.
+
+A script is told that CUDA exists so that it picks a device. Torch must keep hearing the truth, or
+it would start the CUDA driver, and a library must not be led to its own CUDA kernels.
+"""
+
+import enum
+import functools
+import os
+import sysconfig
+from collections.abc import Callable
+from sys import _getframe
+from types import FrameType
+from typing import Any
+
+_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
+
+
+class Caller(enum.IntEnum):
+    TORCH = 0  # and opshim itself
+    LIBRARY = 1
+    USER = 2
+
+
+def caller_of(frame: FrameType) -> Caller:
+    return _classify(frame.f_globals.get("__name__") or "", frame.f_code.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def _classify(module: str, filename: str) -> Caller:
+    if module.partition(".")[0] in ("torch", "opshim"):
+        return Caller.TORCH
+    if module in ("__main__", "__mp_main__"):
+        return Caller.USER
+    installed = "site-packages" in filename or "dist-packages" in filename
+    if installed or os.path.normcase(filename).startswith(_STANDARD_LIBRARY):
+        return Caller.LIBRARY
+    return Caller.USER
+
+
+def by_caller(
+    least: Caller, replacement: Callable[..., Any], original: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A function that is `replacement` to callers from `least` up, and `original` to the rest."""
+
+    @functools.wraps(original)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        chosen = replacement if caller_of(_getframe(1)) >= least else original
+        return chosen(*args, **kwargs)
+
+    return choose

@@ -1,0 +1,89 @@
+"""What to run, and how. Plain data that is handed to other processes; no torch."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opshim.errors import InputError
+from opshim.files import unreadable
+from opshim.report import Report
+
+_MOVES = re.compile(
+    r"aten::(_to_copy|copy_|_copy_from\w*|empty\w*|detach|lift_fresh|_has_\w+)(\.\w+)?"
+)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A tensor to make up, as `--input` describes it."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A script with its arguments, or with `inputs`, a file whose model is to be called."""
+
+    target: str
+    args: tuple[str, ...] = ()
+    #: Whether `target` is a module's name, as after `python -m`.
+    is_module: bool = False
+    model: str | None = None
+    inputs: tuple[InputSpec, ...] = ()
+
+    def check(self) -> None:
+        """Refuse a file that cannot be run, before anything slow is done."""
+        if self.is_module or os.path.isfile(os.path.join(self.target, "__main__.py")):
+            return
+        try:
+            open(self.target, "rb").close()
+        except (OSError, ValueError) as error:
+            raise unreadable(self.target, error) from None
+        if self.target.lower().endswith(".ipynb"):
+            raise InputError(f"{self.target} is a notebook: use `with opshim.patch():` in a cell")
+
+
+@dataclass(frozen=True)
+class Job:
+    #: A folder through which the job's processes hand over their reports.
+    spool: Path
+    backend: str | None = None
+    emulate: str | None = None
+    #: Keywords for `patch()`.
+    options: dict[str, bool] = field(default_factory=dict)
+    #: For an audit, the optimizer steps to stop after.
+    steps: int | None = None
+
+    @property
+    def is_audit(self) -> bool:
+        return self.steps is not None
+
+    @property
+    def stopped(self) -> Path:
+        """Exists once an audit has cut the script short."""
+        return self.spool / "stopped"
+
+    @property
+    def refusal(self) -> Path:
+        """Holds the message of an error in the command's own arguments."""
+        return self.spool / "refusal"
+
+    @property
+    def originals(self) -> Path:
+        """Holds the earlier contents of the files that an audited script has replaced."""
+        return self.spool / "originals"
+
+    def reports(self) -> list[Report]:
+        return [Report.load(path) for path in sorted(self.spool.glob("*.json"))]
+
+
+def combined(reports: list[Report]) -> Report:
+    """One report for a script and its workers, of which many never touch the device."""
+    return Report.merge([report for report in reports if report.ops or report.error] or reports[:1])
+
+
+def computed_anything(report: Report) -> bool:
+    """Whether the device did more than to receive tensors."""
+    return bool(report.unserved) or not all(map(_MOVES.fullmatch, report.op_names))

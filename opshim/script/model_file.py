@@ -1,0 +1,143 @@
+"""Auditing a file that only defines a model."""
+
+import ast
+import inspect
+import sys
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opshim.auditing import train
+from opshim.errors import InputError
+from opshim.script import program
+from opshim.script.job import InputSpec, Program, computed_anything
+from opshim.script.process import Process
+
+_EXAMPLE = "--input 8x3x224x224"
+
+
+class UsageError(InputError):
+    """The command's arguments do not fit the file. The file's own InputErrors are its failures."""
+
+
+def audit(what: Program, process: Process) -> None:
+    inputs = tuple(map(_make_input, what.inputs))
+    name = Path(what.target).stem
+    module = program.execute(what.target, f"{name}_audited" if name in sys.modules else name)
+    model = _named_model(module, what) if what.model else _only_model(module, what.target)
+    try:
+        inspect.signature(model.forward).bind(*inputs)
+    except TypeError as error:
+        raise UsageError(
+            f"{type(model).__name__}.forward does not take {len(inputs)} input(s): {error}. "
+            "Give one --input for each argument"
+        ) from None
+    except ValueError:
+        pass  # A TorchScript method has no signature to check.
+    assert process.limit is not None and process.job.steps is not None
+    process.limit.lift()
+    train(model, inputs, {}, process.device, steps=process.job.steps)
+
+
+def require_inputs(what: Program, process: Process) -> None:
+    """After a file has run as a script: refuse it if all it did was to define a model."""
+    classes = _classes_in(sys.modules["__main__"])
+    if classes and not any(map(computed_anything, [process.report(), *process.job.reports()])):
+        raise UsageError(
+            f"{what.target} defines {', '.join(c.__name__ for c in classes)} but ran nothing on "
+            f"the device: give the shape of its input, as in {_EXAMPLE}"
+        )
+
+
+def _make_input(spec: InputSpec) -> Tensor:
+    dtype = getattr(torch, spec.dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"torch has no dtype {spec.dtype!r}: try float32, int64 or bool")
+    generator = torch.Generator().manual_seed(0)
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.rand(spec.shape, generator=generator).to(dtype)
+    # Zeros and ones are valid token ids, class labels and masks for any model.
+    return torch.randint(2, spec.shape, generator=generator).to(dtype)
+
+
+def _classes_in(module: ModuleType) -> list[type]:
+    values = {id(value): value for value in vars(module).values()}.values()
+    classes = [value for value in values if isinstance(value, type)]
+    return [c for c in classes if issubclass(c, nn.Module) and c.__module__ == module.__name__]
+
+
+def _named_model(module: ModuleType, what: Program) -> nn.Module:
+    """`Name` is an instance, a class or a function; `Name(3, wide=True)` passes literals."""
+    name, args, kwargs = _parse_call(what.model or "")
+    try:
+        found = reduce(getattr, name.split("."), module)
+    except AttributeError:
+        choices = ", ".join(c.__name__ for c in _classes_in(module)) or "no model"
+        raise UsageError(f"{what.target} has no {name!r}: it defines {choices}") from None
+    if callable(found) and not isinstance(found, nn.Module):
+        if problem := _unfit(found, *args, **kwargs):
+            raise UsageError(
+                f'cannot call {name}: {problem}. Pass arguments as in "{what.target}:{name}(10)"'
+            )
+        found = found(*args, **kwargs)
+    if not isinstance(found, nn.Module):
+        raise UsageError(f"{name} gives a {type(found).__name__}, not a torch.nn.Module")
+    return found
+
+
+def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
+    try:
+        node = ast.parse(text.strip(), mode="eval").body
+        if not isinstance(node, ast.Call):
+            return ast.unparse(node), [], {}
+        kwargs = {str(k.arg): ast.literal_eval(k.value) for k in node.keywords}
+        return ast.unparse(node.func), [ast.literal_eval(arg) for arg in node.args], kwargs
+    except (SyntaxError, ValueError):
+        raise UsageError(f"{text!r} is neither a name nor a call with literal arguments") from None
+
+
+def _unfit(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return ""
+
+
+def _only_model(module: ModuleType, path: str) -> nn.Module:
+    """The one model that is not a part of another: an instance if the file makes one."""
+    instances = {k: v for k, v in vars(module).items() if isinstance(v, nn.Module)}
+    parts = {id(part) for model in instances.values() for part in list(model.modules())[1:]}
+    names = [
+        name
+        for name, model in instances.items()
+        # A loss is a module too.
+        if id(model) not in parts and next(model.parameters(), None) is not None
+    ]
+    if not names:
+        classes = _classes_in(module)
+        used = {name for c in classes for name in _names_used_by(c)}
+        names = [c.__name__ for c in classes if c.__name__ not in used]
+    if not names:
+        raise UsageError(f"{path} defines no model: name a function that builds one, {path}:NAME")
+    if len(names) > 1:
+        raise UsageError(
+            f"{path} defines several models ({', '.join(names)}): choose one, as {path}:{names[-1]}"
+        )
+    return _named_model(module, Program(path, model=names[0]))
+
+
+def _names_used_by(cls: type) -> set[str]:
+    """The names that a class derives from or mentions in its methods, other than its own."""
+    names = {base.__name__ for base in cls.__mro__}
+    codes = [value.__code__ for value in vars(cls).values() if inspect.isfunction(value)]
+    while codes:
+        code = codes.pop()
+        names.update(code.co_names)
+        codes += filter(inspect.iscode, code.co_consts)
+    return names - {cls.__name__}

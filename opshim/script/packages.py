@@ -1,0 +1,86 @@
+"""Stand-ins for the packages of the backends that were not chosen.
+
+The real ones may be absent, and could not load anyway: a process has one slot for such a backend.
+"""
+
+import importlib.abc
+import importlib.machinery
+import sys
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opshim._torch import scripts
+from opshim.script.redirect import Redirect, add_move_method
+from opshim.replacing import class_like, replace
+
+#: Each package, and the device type that importing it adds to torch.
+_DEVICE_TYPES = {
+    "torch_directml": "privateuseone",
+    "torchvulkan": "vulkan",
+    "pytorch_ocl": "ocl",
+    "torch_webgpu": "webgpu",
+}
+
+
+def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
+    """Serve the imports. The chosen backend's package is loaded already, so it stays real."""
+    finder = _Finder(stack.enter_context(ExitStack()), redirect, device_name)
+    sys.meta_path.insert(0, finder)
+    stack.callback(sys.meta_path.remove, finder)
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, stack: ExitStack, redirect: Redirect, device_name: str) -> None:
+        self._stack, self._redirect, self._device_name = stack, redirect, device_name
+
+    def find_spec(
+        self, fullname: str, path: Any = None, target: Any = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if fullname not in _DEVICE_TYPES:
+            return None
+        return importlib.machinery.ModuleSpec(fullname, self, origin="opshim")
+
+    def exec_module(self, module: ModuleType) -> None:
+        stack, redirect = self._stack, self._redirect
+        own = getattr(torch, redirect.device.type, None)
+        vars(module).update(
+            is_available=lambda: True,
+            device_count=lambda: 1,
+            default_device=lambda: 0,
+            current_device=lambda: 0,
+            device=lambda device_id=None: redirect.device,
+            device_name=lambda device_id=None: self._device_name,
+            get_device_name=lambda device=None: self._device_name,
+            # `patch()` keeps float64 working either way.
+            has_float64_support=lambda device_id=None: True,
+            gpu_memory=lambda device_id=None, mb_per_tile=1: [],
+            disable_tiled_resources=lambda is_disabled: None,
+            synchronize=lambda device=None: getattr(own, "synchronize", lambda: None)(),
+            empty_cache=getattr(own, "empty_cache", lambda: None),
+            manual_seed_all=getattr(own, "manual_seed_all", lambda seed: None),
+        )
+        stack.callback(sys.modules.pop, module.__name__, None)
+        device_type = _DEVICE_TYPES[module.__name__]
+        if not hasattr(torch, device_type):
+            replace(stack, torch, device_type, module)
+        add_move_method(stack, redirect, device_type)
+        try:
+            torch.device(device_type)
+        except RuntimeError:
+            self._teach_torch_device(device_type)
+
+    def _teach_torch_device(self, device_type: str) -> None:
+        """Make `torch.device("ocl:0")` parse. Other names need no change to this class."""
+        original = torch.device
+
+        def device(*args: Any, **kwargs: Any) -> torch.device:
+            if str(args[0] if args else kwargs.get("type")).partition(":")[0] == device_type:
+                return self._redirect.device
+            return original(*args, **kwargs)
+
+        twin = class_like(original, device)
+        scripts.keep_scriptable(original, twin)
+        replace(self._stack, torch, "device", twin)

@@ -1,0 +1,185 @@
+"""One process of a job: its device, its patch, the redirection, and the report that it leaves."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace as changed
+from multiprocessing import process, spawn
+from typing import Any
+
+import torch
+
+import opshim
+from opshim.errors import InputError
+from opshim.report import Report, Row
+from opshim.script.job import Job
+from opshim.script.originals import keep_originals
+from opshim.replacing import around, replace
+from opshim.script.steering import steer
+from opshim.script.stopping import StepLimit
+
+_SECONDS_BETWEEN_SAVES = 0.5
+
+
+class Process:
+    """Sets this process up for a job. It stays so until the process ends."""
+
+    def __init__(self, job: Job, *, is_worker: bool = False) -> None:
+        self.job = job
+        self.error: str | None = None
+        self.notes: list[str] = []
+        self.device = self._open_device(quiet=is_worker)
+        self._stack = stack = ExitStack()
+        atexit.register(stack.close)
+        self._session = stack.enter_context(opshim.patch(report=False, **job.options))
+        self._start_counting(inherited=None)
+
+        self._adoption = steer(stack, self.device)
+        self._answer_for_opshim()
+        self._follow_workers()
+        self.limit = None if job.steps is None else StepLimit(stack, job, self._save_last)
+        if job.is_audit:
+            keep_originals(stack, job.originals)
+        if job.is_audit or is_worker:
+            self._keep_saving()
+
+    def report(self) -> Report:
+        report = self._session.report
+        rows = [self._since_fork(row) for row in report.ops]
+        adopted = self._adoption.notes() if self._adoption else []
+        return changed(
+            report,
+            ops=[row for row in rows if row.calls],
+            notes=[*self.notes, *adopted, *report.notes],
+            error=self.error or report.error,
+        )
+
+    def save(self) -> None:
+        """Leave the report where the job's first process will look for it."""
+        with self._saving:
+            if self.job.spool.is_dir():
+                self.report().save(self._path)
+
+    def _save_last(self, note: str | None) -> None:
+        self.notes += [note] if note else []
+        self.save()
+
+    def _open_device(self, quiet: bool) -> torch.device:
+        job = self.job
+        if job.emulate is not None:
+            return opshim.emulate(job.emulate)
+        device = opshim.device(job.backend)
+        if device.type != "cpu" or (job.backend is not None and not job.is_audit):
+            return device
+        if job.backend is not None:
+            raise InputError("the CPU has no gaps to audit: name an accelerator, or use --emulate")
+        instead = "emulating DirectML" if job.is_audit else "running on the CPU"
+        if not quiet:
+            hint = "choose with --backend or --emulate"
+            print(f"opshim: no accelerator found, so {instead} ({hint})", file=sys.stderr)
+        if job.is_audit:
+            self.notes.append("No accelerator was found, so DirectML was emulated.")
+            return opshim.emulate("directml")
+        return device
+
+    def _answer_for_opshim(self) -> None:
+        """A script that already uses opshim gets the command's device too."""
+
+        @around(self._stack, opshim, "device")
+        def device(original: Callable[..., Any], name: Any = None) -> torch.device:
+            return original(name) if str(name) == "cpu" else self.device
+
+        if self.job.backend or self.job.emulate:
+            replace(self._stack, opshim, "emulate", lambda *args, **kwargs: self.device)
+
+    def _start_counting(self, inherited: Report | None) -> None:
+        self._pid = os.getpid()
+        # The time keeps apart two workers that are given the same process id in turn.
+        self._path = self.job.spool / f"{time.time_ns()}-{self._pid}.json"
+        self._saving = threading.RLock()
+        self._inherited = {row.key: row for row in inherited.ops} if inherited else {}
+
+    def _since_fork(self, row: Row) -> Row:
+        old = self._inherited.get(row.key)
+        if old is None:
+            return row
+        return changed(
+            row,
+            calls=row.calls - old.calls,
+            seconds=max(0.0, row.seconds - old.seconds),
+            bytes_copied=row.bytes_copied - old.bytes_copied,
+        )
+
+    def _keep_saving(self) -> None:
+        """Save now and then, so that a process which aborts or is killed still leaves a report."""
+
+        def loop() -> None:
+            while True:
+                time.sleep(_SECONDS_BETWEEN_SAVES)
+                # The script may be adding a row just now, or the job may have ended.
+                with suppress(RuntimeError, InputError):
+                    self._save_if_wanted()
+                if self.limit is not None:
+                    self.limit.follow_workers(patient=True)
+
+        if self.job.is_audit:
+            self._save_if_wanted()
+        threading.Thread(target=loop, name="opshim report", daemon=True).start()
+
+    def _save_if_wanted(self) -> None:
+        # A DataLoader starts workers for every epoch, and they have nothing to tell.
+        if process.parent_process() is None or self.report().ops:
+            self.save()
+
+    def _follow_workers(self) -> None:
+        stack = self._stack
+
+        @around(stack, spawn, "get_preparation_data")
+        def prepare(original: Callable[..., Any], name: str) -> dict[str, Any]:
+            # A spawned worker unpickles this before it imports the script.
+            return {"opshim": _WorkerSetup(self.job), **original(name)}
+
+        @around(stack, process.BaseProcess, "_bootstrap")
+        def work(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            try:
+                if os.getpid() != self._pid:
+                    self._start_counting(inherited=self._session.report)
+                    if not _is_data_loader(args[0]):
+                        self._keep_saving()
+                return original(*args, **kwargs)
+            finally:
+                with suppress(InputError):
+                    self._save_if_wanted()
+
+        if self.job.is_audit:
+
+            @around(stack, os, "_exit")
+            def leave(original: Callable[[int], None], status: int) -> None:
+                try:
+                    if os.getpid() == self._pid:
+                        self._save_if_wanted()
+                finally:
+                    original(status)
+
+
+def _is_data_loader(worker: Any) -> bool:
+    return getattr(worker._target, "__module__", "").startswith("torch.utils.data")
+
+
+class _WorkerSetup:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _start_worker, (self._job,)
+
+
+_workers: list[Process] = []
+
+
+def _start_worker(job: Job) -> None:
+    _workers.append(Process(job, is_worker=True))

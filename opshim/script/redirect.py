@@ -1,0 +1,179 @@
+"""Sending whatever a script puts on some accelerator to the chosen one.
+
+Only the functions that take a device are replaced. A torch function mode would be shorter, but it
+slows every op, and it does not follow a script into its threads.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opshim._torch import scripts
+from opshim.script.callers import Caller, caller_of
+from opshim.replacing import around, class_like, replace
+
+_NAMES_OF_DEVICES = (str, torch.device, int)
+_ACCELERATORS = frozenset(
+    {"cuda", "mps", "xpu", "hip", "hpu", "npu", "mtia", "xla", "privateuseone"}
+    | {"dml", "directml", "ocl", "opencl", "vulkan", "webgpu"}
+)
+
+
+class Redirect:
+    """Maps the devices that a script names to `device`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        #: Called whenever an accelerator is named.
+        self.listener: Callable[[], None] | None = None
+        self._known: dict[Any, Any] = {}
+
+    def __call__(self, named: Any) -> Any:
+        """What to pass to torch in place of `named`, which need not be a device at all."""
+        if type(named) not in _NAMES_OF_DEVICES:
+            return named
+        if named not in self._known:
+            self._known[named] = self._resolve(named)
+        resolved = self._known[named]
+        if resolved is None:
+            return named
+        if self.listener is not None:
+            self.listener()
+        return resolved
+
+    def type_of(self, device_type: Any) -> Any:
+        foreign = isinstance(device_type, str) and device_type.partition(":")[0] in _ACCELERATORS
+        return self.device.type if foreign else device_type
+
+    def _resolve(self, named: Any) -> Any:
+        own = self.device.type
+        kind, _, index = (f"{own}:{named}" if type(named) is int else str(named)).partition(":")
+        if kind != own or own == "cpu":
+            return self.device if kind in _ACCELERATORS or type(named) is int else None
+        # A script that asks for the chosen backend's second device, where there is one, means it.
+        count = getattr(getattr(torch, own, None), "device_count", lambda: 1)()
+        return named if index.isdigit() and 0 < int(index) < count else self.device
+
+
+def install(stack: ExitStack, redirect: Redirect) -> None:
+    _factories(stack, redirect)
+    _moves(stack, redirect)
+    _loading(stack, redirect)
+    _mixed_precision(stack, redirect)
+    if redirect.device.type != "cuda":
+        _cuda_methods(stack, redirect)
+
+
+def _factories(stack: ExitStack, redirect: Redirect) -> None:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def factory(*args: Any, **kwargs: Any) -> Any:
+            if "device" in kwargs:
+                kwargs["device"] = redirect(kwargs["device"])
+            return original(*args, **kwargs)
+
+        scripts.keep_scriptable(original, factory)
+        return factory
+
+    scripts.remember_original_factories()
+    for owner, name in scripts.device_taking_functions():
+        factory = wrap(getattr(owner, name))
+        if owner is not Tensor:
+            # Pickle finds a function by these.
+            factory.__module__, factory.__name__, factory.__qualname__ = owner.__name__, name, name
+        replace(stack, owner, name, factory)
+
+    generator = torch.Generator
+    replace(
+        stack,
+        torch,
+        "Generator",
+        class_like(generator, lambda device="cpu": generator(redirect(device))),
+    )
+
+    @around(stack, scripts.DeviceContext, "__init__")
+    def by_default(original: Callable[..., Any], self: Any, device: Any) -> None:
+        original(self, redirect(device))
+
+
+def _moves(stack: ExitStack, redirect: Redirect) -> None:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if args:
+                return original(self, redirect(args[0]), *args[1:], **kwargs)
+            if "device" in kwargs:
+                kwargs["device"] = redirect(kwargs["device"])
+            return original(self, **kwargs)
+
+        return to
+
+    for owner in (Tensor, nn.Module):
+        replace(stack, owner, "to", wrap(owner.to))
+    scripts.allow_on_lazy_parameters(stack, "to")
+
+
+def add_move_method(stack: ExitStack, redirect: Redirect, name: str) -> None:
+    """Make `tensor.<name>()` and `module.<name>()` move to the chosen device."""
+
+    def move(self: Any, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+        return self.to(redirect.device, non_blocking=non_blocking, **kwargs)
+
+    move.__name__ = name
+    replace(stack, Tensor, name, move)
+    replace(stack, nn.Module, name, move)
+    scripts.allow_on_lazy_parameters(stack, name)
+
+
+def _cuda_methods(stack: ExitStack, redirect: Redirect) -> None:
+    add_move_method(stack, redirect, "cuda")
+    truth, kind = Tensor.is_cuda, redirect.device.type
+
+    def is_cuda(self: Tensor) -> bool:
+        # Old scripts say `if x.is_cuda: mask = mask.cuda()`.
+        if caller_of(sys._getframe(1)) is Caller.USER and self.device.type == kind != "cpu":
+            return True
+        return truth.__get__(self)  # type: ignore[attr-defined]
+
+    replace(stack, Tensor, "is_cuda", property(is_cuda))
+
+
+def _loading(stack: ExitStack, redirect: Redirect) -> None:
+    # Every form of `map_location` ends here, and so does the device saved in a checkpoint.
+    @around(stack, torch.serialization, "default_restore_location")
+    def restore(original: Callable[..., Any], storage: Any, location: Any) -> Any:
+        return original(storage, str(redirect(location)))
+
+    @around(stack, torch, "load")
+    def load(
+        original: Callable[..., Any], f: Any, map_location: Any = None, *a: Any, **k: Any
+    ) -> Any:
+        return original(f, redirect(map_location), *a, **k)
+
+
+def _mixed_precision(stack: ExitStack, redirect: Redirect) -> None:
+    def retype(owner: Any, name: str, keyword: str, position: int, implied: bool) -> None:
+        """Redirect the device type among a function's arguments. If `implied`, none means CUDA."""
+
+        def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if len(args) > position:
+                args = (*args[:position], redirect.type_of(args[position]), *args[position + 1 :])
+            elif keyword in kwargs or implied:
+                kwargs[keyword] = redirect.type_of(kwargs.get(keyword, "cuda"))
+            return original(*args, **kwargs)
+
+        original = getattr(owner, name)
+        around(stack, owner, name)(call)
+        scripts.keep_scriptable(original, getattr(owner, name))
+
+    retype(torch.autocast, "__init__", "device_type", 1, implied=False)
+    retype(torch.amp.GradScaler, "__init__", "device", 1, implied=True)
+    retype(torch.amp, "custom_fwd", "device_type", 1, implied=False)
+    retype(torch.amp, "custom_bwd", "device_type", 1, implied=False)
+    retype(torch, "is_autocast_enabled", "device_type", 0, implied=True)
+    retype(torch, "get_autocast_dtype", "device_type", 0, implied=False)
