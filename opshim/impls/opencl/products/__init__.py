@@ -1,0 +1,1 @@
+"""Matrix products, and the convolutions and attention that are built on them."""

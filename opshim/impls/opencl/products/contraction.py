@@ -1,0 +1,139 @@
+"""A sum of products, and the launch of one schedule for it. contraction.cl is the other half."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opshim.impls.opencl.api import empty, scalar, source_program
+
+_GRID = struct.Struct("7i")
+
+
+class Triangle(enum.IntEnum):
+    """Which part of a causal product may be skipped."""
+
+    NONE = 0
+    C_LOWER = 1  # only c[i, j <= i] is wanted
+    A_LOWER = 2  # a[i, k > i] is zero
+    A_UPPER = 3  # a[i, k < i] is zero
+
+
+class Access(NamedTuple):
+    """How an operand is best read: along the summed axis or across it, and how many at once."""
+
+    along_k: bool
+    width: int
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """c[i, j] = alpha * sum over k of a[i, k] * b[j, k] + beta * bias, for each of a batch."""
+
+    operands: str  # the .cl file that locates elements
+    defines: tuple[tuple[str, Any], ...]
+    geometry: bytes
+    a: Tensor
+    b: Tensor
+    c: Tensor
+    bias: Tensor | None
+    m: int
+    n: int
+    k: int
+    batches: int
+    a_access: Access
+    b_access: Access
+    c_width: int
+    alpha: float = 1
+    beta: float = 1
+    triangle: Triangle = Triangle.NONE
+
+    @property
+    def multiplications(self) -> int:
+        return self.m * self.n * self.k * self.batches
+
+
+class Tile(NamedTuple):
+    """A loop and its sizes. A work-group makes m x n of c, k steps at a time."""
+
+    loop: str
+    m: int
+    n: int
+    k: int
+    item_m: int
+    item_n: int
+
+    @property
+    def items(self) -> int:
+        sharing = self.k if self.loop == "thin" else 1
+        return self.m // self.item_m * (self.n // self.item_n) * sharing
+
+    def count(self, work: Contraction) -> int:
+        return ceil_div(work.m, self.m) * ceil_div(work.n, self.n) * work.batches
+
+
+class Schedule(NamedTuple):
+    tile: Tile
+    splits: int = 1
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+@functools.cache
+def read_source(*names: str) -> str:
+    folder = Path(__file__).parent
+    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
+
+
+def defines_for(work: Contraction, tile: Tile) -> dict[str, Any]:
+    defines = dict(work.defines, T=work.c.dtype, BM=tile.m, BN=tile.n, BK=tile.k)
+    if tile.loop != "tiled":
+        return defines | {"A_WIDTH": 1, "B_WIDTH": 1, "A_ALONG_K": 0, "B_ALONG_K": 0}
+    defines |= {"TM": tile.item_m, "TN": tile.item_n, "C_WIDTH": work.c_width}
+    defines["WHOLE_SLABS"] = work.k > 0 and work.k % tile.k == 0
+    for name, size, access in (("A", tile.m, work.a_access), ("B", tile.n, work.b_access)):
+        width = access.width if size * tile.k >= tile.items * access.width else 1
+        if access.along_k:
+            lanes = max(8 // width, tile.items // size)
+        else:
+            lanes = max(min(32, size // width), tile.items // tile.k)
+        defines |= {f"{name}_ALONG_K": access.along_k, f"{name}_WIDTH": width}
+        defines[f"{name}_LANES"] = lanes
+    return defines
+
+
+def prepare(work: Contraction, schedule: Schedule) -> Callable[[], None]:
+    """Builds the program, and gives the function that launches it."""
+    tile, dtype = schedule.tile, work.c.dtype
+    span = max(ceil_div(work.k, schedule.splits * tile.k), 1) * tile.k
+    splits = max(ceil_div(work.k, span), 1)
+    cells = work.batches * work.m * work.n
+    wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    partial = empty((splits, cells), wide) if splits > 1 else None
+    arguments = (
+        *(work.a, work.b, work.c, work.bias, partial),
+        scalar(work.alpha, dtype),
+        scalar(0 if work.bias is None else work.beta, dtype),
+        work.geometry,
+        _GRID.pack(work.m, work.n, work.k, work.batches, splits, span, work.triangle),
+    )
+    source = read_source(work.operands, "contraction.cl", f"{tile.loop}.cl")
+    program = source_program(source, **defines_for(work, tile))
+    groups, items = tile.count(work) * splits, tile.items
+
+    def launch() -> None:
+        program.launch("contract", groups, items, *arguments)
+        if splits > 1:
+            program.each("finish", cells, *arguments)
+
+    return launch

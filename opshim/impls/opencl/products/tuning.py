@@ -1,0 +1,185 @@
+"""Runs a contraction with the schedule that is fastest on this device, which is kept on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from opshim.errors import Declined, InputError
+from opshim.files import read_json, write_atomic
+from opshim.impls.opencl.api import cache_directory, current, limits
+from opshim.impls.opencl.platforms import Limits
+from opshim.impls.opencl.products.contraction import (
+    Contraction,
+    Schedule,
+    Tile,
+    defines_for,
+    prepare,
+    read_source,
+)
+from opshim.impls.opencl.products.schedules import TILES, candidates, cost_of
+from opshim.impls.opencl.runtime import state
+
+_FORMAT = 1
+_MAX_FILE = 1 << 22
+# A smaller product takes about as long as its launch, whatever the tile.
+_WORTH_TUNING = 1 << 26
+_TILES_TRIED = 3
+_SPLITS_TRIED = 3
+_PLAUSIBLE = 1.3  # times the best estimate
+# Below this many seconds, the clock shows the cost of launching and not that of the schedule.
+_MEASURABLE = 8e-5
+# Tuning may delay a run by this many seconds at once, and by this share of its time after that.
+_ALLOWANCE = 10.0
+_REFILL = 0.1
+
+
+class Choices:
+    """What was fastest on one device. A damaged or unwritable file only means tuning again."""
+
+    def __init__(self, device: Limits) -> None:
+        kernels = read_source("matrix.cl", "window.cl", "contraction.cl", "tiled.cl")
+        identity = repr((device.platform, device.name, device.driver, kernels, list(TILES)))
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self.path = cache_directory() / f"tuning-{digest}.json"
+        self.known = self._load()
+        self.built: set[tuple[Any, ...]] = set()
+        self._allowance = _ALLOWANCE
+        self._refilled = time.monotonic()
+
+    def _load(self) -> dict[str, Any]:
+        try:
+            saved = read_json(self.path, _MAX_FILE)
+        except InputError:
+            return {}
+        if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
+            return {}
+        return saved["choices"] if isinstance(saved.get("choices"), dict) else {}
+
+    def remember(self, key: str, choice: Any) -> None:
+        # Another process may have added to the file since it was read.
+        self.known = self._load() | self.known | {key: choice}
+        with contextlib.suppress(InputError):
+            write_atomic(self.path, json.dumps({"format": _FORMAT, "choices": self.known}))
+
+    def spend(self, seconds: float = 0.0) -> bool:
+        """Charges time to the allowance, and says whether any is left."""
+        now = time.monotonic()
+        earned = (now - self._refilled) * _REFILL
+        self._allowance = min(self._allowance + earned, _ALLOWANCE) - seconds
+        self._refilled = now
+        return self._allowance > 0
+
+
+_choices: dict[Limits, Choices] = {}
+
+
+def choices() -> Choices:
+    device = limits()
+    if device not in _choices:
+        _choices[device] = Choices(device)
+    return _choices[device]
+
+
+def may_tune(work: Contraction) -> bool:
+    # Timings vary, and with them the order in which sums are rounded.
+    return (
+        work.multiplications >= _WORTH_TUNING
+        and not limits().is_cpu
+        and not torch.are_deterministic_algorithms_enabled()
+        and os.environ.get("OPSHIM_OPENCL_TUNE") != "0"
+    )
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keeps trial launches out of the plan that later calls replay."""
+    recording, state.recording = state.recording, None
+    try:
+        yield
+    finally:
+        state.recording = recording
+
+
+def run(work: Contraction) -> None:
+    if not work.m * work.n * work.batches:
+        return
+    possible = candidates(work, limits())
+    if len(possible) > 1 and may_tune(work):
+        with unrecorded():
+            possible.insert(0, _tuned(work, possible))
+    # A driver may refuse a large tile, for want of registers.
+    *others, last = _shortlist(possible, len(TILES), 1)
+    for schedule in others:
+        with contextlib.suppress(Declined):
+            return prepare(work, schedule)()
+    prepare(work, last)()
+
+
+def key_of(work: Contraction) -> str:
+    """Sizes within a factor of 1.2 share a key, so varying batches are not tuned for ever."""
+    sizes = [round(4 * math.log2(size)) for size in (work.m, work.n, work.k, work.batches)]
+    layout = [*map(int, (*work.a_access, *work.b_access)), work.c_width, int(work.triangle)]
+    return f"{work.operands} {dict(work.defines)} {work.c.dtype} {layout} {sizes}"
+
+
+def _tuned(work: Contraction, possible: list[Schedule]) -> Schedule:
+    known, key = choices(), key_of(work)
+    for schedule in possible:
+        if [*schedule.tile, schedule.splits] == known.known.get(key):
+            return schedule
+    times: dict[Schedule, float] = {}
+    bound = _PLAUSIBLE * cost_of(work, possible[0], limits())
+    plausible = [schedule for schedule in possible if cost_of(work, schedule, limits()) <= bound]
+    for schedule in _shortlist(plausible, _TILES_TRIED, _SPLITS_TRIED):
+        program = (work.operands, *defines_for(work, schedule.tile).items())
+        # Building is the slow part, so programs at hand are tried even when time has run out.
+        if times and program not in known.built and not known.spend():
+            continue
+        start = time.monotonic()
+        with contextlib.suppress(Declined, torch.OutOfMemoryError):
+            times[schedule] = seconds_of(prepare(work, schedule))
+            known.built.add(program)
+        if not known.spend(time.monotonic() - start) and times.get(schedule, 0) > 0.01:
+            break
+        if times.get(schedule, 1) < _MEASURABLE:
+            break
+    best = min(times, key=times.__getitem__, default=possible[0])
+    known.remember(key, [*best.tile, best.splits])
+    return best
+
+
+def _shortlist(possible: list[Schedule], tiles: int, splits: int) -> list[Schedule]:
+    """The first few schedules of each of the first few tiles."""
+    by_tile: dict[Tile, list[Schedule]] = {}
+    for schedule in possible:
+        by_tile.setdefault(schedule.tile, []).append(schedule)
+    return [schedule for same in list(by_tile.values())[:tiles] for schedule in same[:splits]]
+
+
+def seconds_of(enqueue: Callable[[], object]) -> float:
+    """The least time that some launches take, repeated to keep the device busy."""
+    queue = current().queue
+
+    def timed(repeats: int) -> float:
+        queue.finish()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            enqueue()
+        queue.finish()
+        return (time.perf_counter() - start) / repeats
+
+    timed(1)
+    once = timed(1)
+    if once > 0.01:
+        return once
+    repeats = min(max(int(0.002 / once), 2), 12)
+    return min(timed(repeats), timed(repeats))
