@@ -6,7 +6,7 @@ class OpshimError(Exception):
 
 
 class InputError(OpshimError, ValueError):
-    """An argument or a file is wrong or unreadable. The message is one line that names the cause."""
+    """An argument or a file is wrong or unreadable. The message names the cause in one line."""
 
 
 class DeviceError(OpshimError, RuntimeError):

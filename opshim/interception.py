@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 
 from opshim import distributed, scopes, training, whereabouts
 from opshim._torch.arguments import with_tensors_for_numbers
@@ -14,12 +13,10 @@ from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.imports import watch_imports
 from opshim._torch.ops import Op, lookup, overloads, watch_new_ops
 from opshim.backends import live
-from opshim.routing import Gap, Router, guards
+from opshim.routing import Gap, Router, fallbacks, guards
 from opshim.routing.router import inside_custom
-from opshim.routing.state import state
 
 _MISSING = Gap("missing")
-_FALLS_BACK = Gap("native", "the backend's own kernel falls back to the CPU")
 
 lock = threading.RLock()
 _installed: dict[live.Backend, "_Interception"] = {}
@@ -33,19 +30,15 @@ class _Interception:
         self.backend = backend
         self._kernels = Kernels()
         self._stack = ExitStack()
-        self._verifying = False
-        backend.kernels()  # Read now, while the dispatcher holds only the backend's own.
+        self._guarded: set[str] = set()
+        self._verifying = self._watching_copies = False
 
     def install(self) -> None:
         backend, stack = self.backend, self._stack
-        stack.callback(backend.filled.clear)
-        stack.callback(backend.guarded.clear)
+        stack.enter_context(backend.patched())
         stack.callback(self._kernels.remove)
         for name in backend.missing():
             self._fill(name)
-        if not backend.emulated and not has_kernel("aten::_to_cpu", backend.key):
-            backend.guarded.add("aten::_to_cpu")
-            self._kernels.register("aten::_to_cpu", backend.key, self._report_fallback)
         router = cast(Router, scopes.CurrentRouter(backend))
         training.install(stack, router)
         distributed.install(stack, router)
@@ -62,6 +55,9 @@ class _Interception:
         forced = [op for name in router.options.force for op in overloads(name)]
         for op in (*router.rules, *forced):
             self._guard(op)
+        if router.options.trace and not self._watching_copies and not self.backend.is_embedded:
+            self._watching_copies = True
+            self._kernels.intercept(fallbacks.COPY, self.backend.key, fallbacks.notice)
         if router.options.verify and not self._verifying:
             self._verifying = True
             router.verifier.install(self._stack)
@@ -92,31 +88,19 @@ class _Interception:
 
     def _guard(self, op: Op) -> None:
         backend, name = self.backend, op.name()
-        if name in backend.guarded:
+        if name in self._guarded:
             return
 
         def handler(level: Any, native: Kernel, args: Any, kwargs: Any) -> Any:
             return level(scopes.router_for(backend), op, native, args, kwargs)
 
-        backend.guarded.add(name)
+        self._guarded.add(name)
         has_own = name in backend.kernels()
         if name in backend.autograd_kernels() or (has_kernel(name, IMPLICIT) and not has_own):
             above = partial(handler, guards.above_autograd)
             self._kernels.intercept_above_autograd(op, backend.key, above)
         if name not in backend.filled:
             self._kernels.intercept(op, backend.key, partial(handler, guards.below_autograd))
-
-    def _report_fallback(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Torch's C++ fallback starts with this op, which shows kernels that use it quietly."""
-        hosts = [tensor.cpu() for tensor in tensors]
-        copied = sum(tensor.nbytes for tensor in tensors if not tensor.is_cpu)
-        if state.trial is not None:
-            state.trial.obstacle = "one of its kernels falls back to the CPU"
-        op = torch.ops.aten._to_cpu.default
-        if state.call is not None:
-            op = state.call.op
-        scopes.router_for(self.backend).record(op, (tensors,), {}, _FALLS_BACK, "cpu", 0.0, copied)
-        return hosts
 
 
 def synchronise() -> None:

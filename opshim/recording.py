@@ -68,7 +68,7 @@ class Recorder:
         self.backend = backend
         #: The faults that the run found, by op name and then by their conditions.
         self.faults: dict[str, dict[Hashable, Fault]] = {}
-        #: Bytes copied only to ask the CPU whether a call that raised was valid.
+        #: Bytes copied only to ask the CPU whether a call that raised was valid, or to verify.
         self.checked_bytes = 0
         self._tallies: dict[tuple[str, str, str], Tally] = {}
         self._notes: dict[str, None] = {}
@@ -129,7 +129,7 @@ class Recorder:
         notes = list(self._notes)
         if self.checked_bytes:
             notes.append(
-                f"{self.checked_bytes:,} bytes were copied to the CPU to check calls that raised."
+                f"{self.checked_bytes:,} bytes were copied to the CPU only to check calls there."
             )
         return Report(
             backend=self.backend.describe(),

@@ -1,8 +1,20 @@
 import pytest
 
+from tests import suites
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    if config.option.help or config.option.version:
+        return None
+    wanted = suites.split(config.args, config.invocation_params.dir)
+    if len(wanted) < 2:
+        return None
+    return suites.run(wanted, [a for a in config.invocation_params.args if a not in config.args])
 
 
 def pytest_collection_modifyitems(config, items):

@@ -28,7 +28,7 @@ def require(module):
 
 
 def run_python(*arguments, env=None, timeout=600, **options):
-    """Run Python on this checkout. A lone argument that is no file or option is a program's text."""
+    """Run Python on this checkout. A first argument that is no file or option is a program."""
     arguments = [str(argument) for argument in arguments]
     first = arguments[0]
     if not first.startswith("-") and ("\n" in first or not first.endswith(".py")):

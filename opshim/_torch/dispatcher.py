@@ -93,6 +93,8 @@ class Kernels:
                 return handler(partial(call, keyset), args, kwargs)
 
             self.override(op.name(), key, guard, with_keyset=True)
+        elif not has_kernel(op.name(), key) and has_kernel(op.name(), EXPLICIT):
+            self._stand_before(op, key, DispatchKey.CompositeExplicitAutograd, handler)
         else:
             self.override(op.name(), "BackendSelect", _selector(op, key, handler), with_keyset=True)
 
@@ -105,12 +107,15 @@ class Kernels:
             self.intercept(op, "Autograd" + key, handler)
         elif has_kernel(op.name(), IMPLICIT):
             # On torch 2.4 the composite is the only old kernel that stays within reach.
-            native = partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
+            self._stand_before(op, "Autograd" + key, DispatchKey.CompositeImplicitAutograd, handler)
 
-            def guard(*args: Any, **kwargs: Any) -> Any:
-                return handler(native, with_tensors_for_numbers(op, args), kwargs)
+    def _stand_before(self, op: Op, key: str, composite: DispatchKey, handler: Handler) -> None:
+        native = partial(op._op_dk, composite)
 
-            self.override(op.name(), "Autograd" + key, guard)
+        def guard(*args: Any, **kwargs: Any) -> Any:
+            return handler(native, with_tensors_for_numbers(op, args), kwargs)
+
+        self.override(op.name(), key, guard)
 
     def remove(self) -> None:
         for library in self._libraries.values():

@@ -1,7 +1,8 @@
 """What a backend in this process has, read from the dispatcher."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -51,7 +52,7 @@ class Backend:
     def __post_init__(self) -> None:
         #: opshim's own stand-ins, which are in the dispatcher but are not the backend's.
         self.filled: set[str] = set()
-        self.guarded: set[str] = set()
+        self._is_patched = False
         self._kernels = registered(self.key)
         self._autograd_kernels = registered("Autograd" + self.key)
 
@@ -66,15 +67,32 @@ class Backend:
         except Exception:
             return ""  # A report is still worth having when the driver will not give a name.
 
+    @property
+    def is_embedded(self) -> bool:
+        return self.emulated or self.native_route == "opencl"
+
+    @contextmanager
+    def patched(self) -> Iterator[None]:
+        """Keep to the present table while opshim's own kernels are in the dispatcher."""
+        self._kernels = registered(self.key)
+        self._is_patched = True
+        try:
+            yield
+        finally:
+            self._is_patched = False
+            self.filled.clear()
+
     def kernels(self) -> frozenset[str]:
         """The names of the ops that the backend itself has a kernel for."""
         if self.emulated and self.profile is not None:
             return self.profile.kernels
-        if not self.filled and not self.guarded:
+        if not self._is_patched:
             self._kernels = registered(self.key)
         return frozenset(name for name in self._kernels if not name.startswith("c10d::"))
 
     def autograd_kernels(self) -> frozenset[str]:
+        if not self.filled and not self.guarded:
+            self._autograd_kernels = registered("Autograd" + self.key)
         return self._autograd_kernels
 
     def has_fallback(self) -> bool:

@@ -13,6 +13,8 @@ _NOT_A_GAP = re.compile(
     r"|instance has been suspended|GPU will not respond|CUDA error|887A000[567]|8007000E",
     re.IGNORECASE,
 )
+# A Warning arrives here when the user's filter has made it an error.
+_FINAL = (OpshimError, MemoryError, RecursionError, torch.cuda.OutOfMemoryError, Warning)
 _LONGEST_MESSAGE = 300
 
 
@@ -29,7 +31,7 @@ def _decoded(data: bytes) -> str:
     if sys.platform == "win32":
         return data.decode("mbcs", errors="replace")
     # Only Latin alphabets use their upper half one or two letters at a time.
-    for encoding in ("gbk", "cp932", "cp1251") if re.search(rb"[\x80-\xff]{3}", data) else ():
+    for encoding in ("gbk", "cp1251") if re.search(rb"[\x80-\xff]{3}", data) else ():
         try:
             return data.decode(encoding)
         except UnicodeDecodeError:
@@ -45,9 +47,7 @@ def mark_final(error: BaseException) -> None:
 def is_final(error: BaseException) -> bool:
     """Whether the error must reach the user: no other route would be a cure for it."""
     return (
-        isinstance(error, (OpshimError, MemoryError, RecursionError, torch.cuda.OutOfMemoryError))
-        # A warning that the user's filter turned into an error.
-        or isinstance(error, Warning)
+        isinstance(error, _FINAL)
         or getattr(error, "opshim_final", False)
         or _NOT_A_GAP.search(message_of(error)) is not None
     )

@@ -46,6 +46,10 @@ def above_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: K
     gap = gap_of(router, op, native, args, kwargs)
     if gap is None:
         return native(*args, **kwargs)
+    return serve_above_autograd(router, op, gap, args, kwargs)
+
+
+def serve_above_autograd(router: Router, op: Op, gap: Gap, args: Args, kwargs: Kwargs) -> Any:
     tensors = tensors_in((*args, *kwargs.values()))
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         with without_modes():

@@ -85,8 +85,8 @@ class Router:
     def learn(self, fault: Fault) -> None:
         """Keep a fault for the report, from where a later patch can take it."""
         found = self.recorder.faults.setdefault(fault.op, {})
-        if len(found) < _MOST_FAULTS_OF_AN_OP:
-            found.setdefault(fault.when, fault)
+        if len(found) < _MOST_FAULTS_OF_AN_OP or fault.when in found or not fault.when:
+            found[fault.when] = fault
 
     def serve(self, op: Op, args: Args, kwargs: Kwargs, gap: Gap) -> Any:
         started, unreported = perf_counter(), meter.bytes - state.reported_bytes
@@ -99,22 +99,28 @@ class Router:
         finally:
             state.serving = outer
         copied = meter.bytes - state.reported_bytes - unreported
-        # A step of one of opshim's own routes is no gap of the model's, unless it leaves the device.
+        # A step of opshim's own routes is no gap of the model's, unless it leaves the device.
         if not outer or outer[-1][1] == "custom" or copied or route in ("cpu", "custom"):
             state.reported_bytes += copied
             self.record(op, args, kwargs, gap, route, perf_counter() - started, copied)
         return result
 
     def record(
-        self, op: Op, args: Args, kwargs: Kwargs, gap: Gap, route: str, seconds: float, copied: int
+        self,
+        op: Op,
+        args: Args,
+        kwargs: Kwargs,
+        gap: Gap,
+        route: str,
+        seconds: float,
+        copied: int,
+        calls: int = 1,
     ) -> None:
         call = state.call
         if call is not None and len(call.gaps) < 64:
             call.gaps += ((op, route),)
         named = self.backend.kernel_of(op) if gap.route and gap.status == "missing" else op
-        tally = self.recorder.add(
-            named, gap.status, route, bytes_copied=copied, seconds=seconds, reason=gap.reason
-        )
+        tally = self.recorder.add(named, gap.status, route, copied, seconds, gap.reason, calls)
         if call is not None:
             tally.via[call.op] = None
         if tally.wants_examples:

@@ -1,4 +1,4 @@
-"""What this thread is in the middle of. Kernels call kernels through C++, so no argument can say."""
+"""What this thread is in the middle of: kernels call each other through C++, which cannot say."""
 
 import threading
 from typing import TYPE_CHECKING
