@@ -64,6 +64,13 @@ def composite_kernel(op: Op) -> Kernel | None:
     return None
 
 
+def delegating_kernel(op: Op) -> Kernel | None:
+    """The generated kernel that allocates a structured op's result and calls its `.out` form."""
+    if not has_kernel(op.name(), DELEGATING):
+        return None
+    return partial(op._op_dk, getattr(DispatchKey, DELEGATING))
+
+
 class Kernels:
     """Python kernels that stay in the dispatcher until `remove()`."""
 

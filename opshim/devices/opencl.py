@@ -42,7 +42,13 @@ class EmbeddedSpace:
         return storage
 
     def block_of(self, tensor: Tensor) -> Block | None:
-        return getattr(tensor.untyped_storage(), "block", None)
+        storage: Any = tensor.untyped_storage()
+        try:
+            return storage.block
+        except AttributeError:
+            # Torch's C++ makes a second storage from the bare address, to pickle the first.
+            buffer = runtime.current().pool.at(storage.data_ptr())
+            return buffer and Block(buffer, storage.nbytes(), None)
 
 
 class _Memory:
@@ -102,6 +108,9 @@ def open_device(index: int | None = None) -> torch.device:
     kernels = tensors.kernels() | {op.name(): _native(op, run) for op, run in table.items()}
     for name, kernel in kernels.items():
         _kernels.register(name, _KEY, kernel)
+    for op, function in registry.COMPOSITES.items():
+        for key in (_KEY, f"Autograd{_KEY}"):
+            _kernels.register(op.name(), key, function)
     live.announce(
         live.Backend(
             DEVICE_TYPE,

@@ -35,6 +35,30 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def place_of(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for views of one storage that show the same values."""
+    bits = tensor.is_conj(), tensor.is_neg()
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, bits
+
+
+def byte_range(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.storage_offset() * tensor.element_size()
+    return start, start + span(tensor) * tensor.element_size()
+
+
+def overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """The runs of two or more tensors whose ranges in one storage intersect."""
+    runs: list[list[Tensor]] = []
+    reach = 0
+    for tensor in sorted((t for t in tensors if t.numel()), key=byte_range):
+        start, end = byte_range(tensor)
+        if start >= reach:
+            runs.append([])
+        runs[-1].append(tensor)
+        reach = max(reach, end)
+    return [run for run in runs if len(run) > 1]
+
+
 def flip_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
     """A view with the conjugate and negative bits of `like` toggled: copies may ignore them."""
     if like.is_conj():
@@ -72,9 +96,11 @@ def to_host(tensor: Tensor, *, by_span: bool = False) -> Tensor:
         return download(tensor)
     if not by_span and span(tensor) > tensor.numel():
         try:
-            return download(tensor.contiguous())
+            tensor = tensor.contiguous()
         except RuntimeError:
             pass  # The backend cannot gather a view, but the span below needs only a plain copy.
+        else:
+            return download(tensor)  # Outside the `try`: a read raises earlier kernels' errors.
     return download(_flat(tensor)).as_strided(tensor.shape, tensor.stride())
 
 

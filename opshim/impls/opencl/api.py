@@ -23,7 +23,7 @@ from opshim.impls.opencl.programs import (
     program,
     source_program,
 )
-from opshim.impls.opencl.registry import kernel
+from opshim.impls.opencl.registry import composite, kernel
 from opshim.impls.opencl.replay import forget_plans
 from opshim.impls.opencl.runtime import current, no_replay
 
@@ -36,6 +36,7 @@ __all__ = [
     "buffer_of",
     "cache_directory",
     "collapse",
+    "composite",
     "constant",
     "current",
     "empty",

@@ -8,7 +8,7 @@ from typing import Any
 
 from opshim.errors import DeviceError
 
-_NO_RUNTIME = (
+NO_RUNTIME = (
     "no OpenCL device was found: install the GPU's driver, or `pip install opshim[pocl]` "
     "to run OpenCL on the CPU"
 )
@@ -31,6 +31,7 @@ class Limits:
     local_bytes: int
     compute_units: int
     memory_bytes: int
+    argument_bytes: int
 
     @classmethod
     def of(cls, device: Any) -> Limits:
@@ -51,6 +52,7 @@ class Limits:
             local_bytes=device.local_mem_size,
             compute_units=device.max_compute_units,
             memory_bytes=device.global_mem_size,
+            argument_bytes=device.max_parameter_size,
         )
 
 
@@ -90,7 +92,7 @@ def choose(index: int | None) -> Any:
     """The device with this index; without one, PYOPENCL_CTX's, or else the first."""
     found = devices()
     if not found:
-        raise DeviceError(_NO_RUNTIME)
+        raise DeviceError(NO_RUNTIME)
     listing = ", ".join(f"opencl:{i} ({d.name.strip()})" for i, d in enumerate(found))
     if index is not None:
         if not 0 <= index < len(found):

@@ -19,6 +19,10 @@ _LARGE = 1 << 20
 # Idle buffers may add this much to twice the peak in use before the oldest sizes are released.
 _SLACK = 64 << 20
 
+# Torch wants a distinct address for each storage. These lie above all host memory, so that code
+# which reads one by mistake faults and never gets wrong numbers.
+_FIRST_ADDRESS, _ADDRESS_STEP, _ADDRESSES = 1 << 62, 1 << 38, 1 << 23
+
 _serials = itertools.count()
 
 
@@ -26,7 +30,7 @@ class Buffer(NamedTuple):
     memory: Any  # a pyopencl.Buffer
     size: int
     pointer: int  # what torch sees as the data pointer
-    owner: object  # keeps `pointer`, or a foreign buffer, valid
+    owner: object = None  # keeps another library's buffer alive
 
 
 class Block:
@@ -48,12 +52,14 @@ class Block:
 
 
 class Pool:
-    """Hands out buffers. `create(size)` makes one, and raises MemoryError if the device cannot."""
+    """Hands out buffers. `create(size)` makes one, or raises MemoryError if the device cannot."""
 
-    def __init__(self, create: Callable[[int], Buffer], limit: int, exact: bool = False) -> None:
+    def __init__(self, create: Callable[[int], Any], limit: int, exact: bool = False) -> None:
         self._create = create
         self._exact = exact
         self._idle: dict[int, list[Buffer]] = {}
+        self._by_address: dict[int, Buffer] = {}
+        self._numbers = itertools.count()
         self._high_water = 0
         self.limit = limit
         self.allocated = self.peak_allocated = 0
@@ -80,6 +86,9 @@ class Pool:
     def give(self, buffer: Buffer) -> None:
         self.allocated -= buffer.size
         self._idle[buffer.size].append(buffer)
+
+    def at(self, address: int) -> Buffer | None:
+        return self._by_address.get(address)
 
     def empty(self) -> None:
         self._release_down_to(0)
@@ -123,7 +132,12 @@ class Pool:
         # Drivers overcommit, and then fail in some later call or start to swap.
         if self.reserved + size > self.limit:
             raise MemoryError("past the limit")
-        return self._create(size)
+        memory = self._create(size)
+        while True:
+            address = _FIRST_ADDRESS + next(self._numbers) % _ADDRESSES * _ADDRESS_STEP
+            if address not in self._by_address:
+                buffer = self._by_address[address] = Buffer(memory, size, address)
+                return buffer
 
     def _release_down_to(self, reserved: int) -> None:
         if self.reserved <= reserved:
@@ -131,9 +145,11 @@ class Pool:
         for idle in list(self._idle.values()):
             while self.reserved > reserved:
                 try:
-                    self.reserved -= idle.pop().size
+                    buffer = idle.pop()
                 except IndexError:
                     break
+                self.reserved -= buffer.size
+                del self._by_address[buffer.pointer]
 
 
 def _mib(nbytes: int) -> str:

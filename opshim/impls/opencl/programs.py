@@ -16,7 +16,7 @@ from opshim.impls.opencl import compiler
 from opshim.impls.opencl.dtypes import macros, scalar
 from opshim.impls.opencl.memory import MAX_RANK, block_of, to_device
 from opshim.impls.opencl.pool import Block
-from opshim.impls.opencl.replay import Launch
+from opshim.impls.opencl.replay import Launch, Varying
 from opshim.impls.opencl.runtime import Runtime, current, state
 
 _HERE = Path(__file__).parent
@@ -31,6 +31,12 @@ Size = int | tuple[int, ...]
 
 class IndexErrors(NamedTuple):
     source: str
+
+
+class Whole(NamedTuple):
+    """The argument for a plain `__global` pointer: the start of the tensor's buffer, or null."""
+
+    tensor: Tensor | None
 
 
 def index_errors(source: str) -> IndexErrors:
@@ -116,7 +122,7 @@ class Program:
             return
         runtime = self._runtime
         size = tuple(g * n for g, n in zip(groups, local, strict=True))
-        values, objects, blocks, checks = _pack(runtime, args)
+        values, objects, blocks, varying, checks = _pack(runtime, args)
         buffers = [part for index, block in blocks for part in (index, block.memory)]
         kernel = self.kernel(name)
         try:
@@ -128,7 +134,8 @@ class Program:
         if state.recording is not None:
             serials = tuple((index, block.serial) for index, block in blocks)
             state.recording.checks_indices |= checks
-            state.recording.launches.append(Launch(kernel, size, local, values, objects, serials))
+            launch = Launch(kernel, size, local, values, objects, serials, tuple(varying))
+            state.recording.launches.append(launch)
 
 
 def _raise_refusal(name: str, error: Exception) -> None:
@@ -142,10 +149,18 @@ def _raise_refusal(name: str, error: Exception) -> None:
     error.args = (*error.args, f"in the OpenCL kernel {name}")
 
 
-def _pack(
-    runtime: Runtime, args: tuple[Any, ...]
-) -> tuple[tuple[Any, ...], tuple[Any, ...], list[tuple[int, Block]], bool]:
-    """Sorts arguments into bytes, fixed OpenCL objects and tensors' blocks, each with its index."""
+class _Packed(NamedTuple):
+    """A launch's arguments by kind, each after its index."""
+
+    values: tuple[Any, ...]
+    objects: tuple[Any, ...]
+    blocks: list[tuple[int, Block]]
+    varying: list[tuple[int, Varying]]
+    checks: bool
+
+
+def _pack(runtime: Runtime, args: tuple[Any, ...]) -> _Packed:
+    varying: list[tuple[int, Varying]] = []
     values: list[Any] = []
     objects: list[Any] = []
     blocks: list[tuple[int, Block]] = []
@@ -169,6 +184,14 @@ def _pack(
                 values += (index, arg)
             elif isinstance(arg, float):
                 values += (index, scalar(arg, torch.float32))
+            elif isinstance(arg, Varying):
+                values += (index, arg.data)
+                varying.append((index, arg))
+            elif isinstance(arg, Whole):
+                if arg.tensor is None:
+                    objects += (index, None)
+                else:
+                    blocks.append((index, block_of(arg.tensor)))
             elif isinstance(arg, IndexErrors):
                 checks = True
                 objects += (index, runtime.error_flag)
@@ -181,4 +204,4 @@ def _pack(
             index += 1
     except struct.error as error:
         raise Declined(f"an argument is too large for the OpenCL kernel ({error})") from None
-    return tuple(values), tuple(objects), blocks, checks
+    return _Packed(tuple(values), tuple(objects), blocks, varying, checks)

@@ -21,13 +21,17 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 _WRITTEN: dict[Op, Function] = {}
+COMPOSITES: dict[Op, Function] = {}
 
 
-def kernel(*ops: Op, any_dtype: bool = False, replay: bool = True) -> Callable[[F], F]:
+def kernel(
+    *ops: Op, any_dtype: bool = False, replay: bool = True, checks: bool = True
+) -> Callable[[F], F]:
     """Registers a function with the signature of these ops. It raises `Declined` if it cannot serve.
 
     `any_dtype` lets through the dtypes that OpenCL C cannot compute with, such as complex ones.
     `replay=False` is for a function that keeps plans itself, or whose calls never repeat.
+    `checks=False` is for one that looks at its tensors' dtypes and sizes itself.
     """
 
     def register(function: F) -> F:
@@ -38,8 +42,22 @@ def kernel(*ops: Op, any_dtype: bool = False, replay: bool = True) -> Callable[[
                 check_size(tensor.untyped_storage().nbytes() // tensor.element_size())
             return function(*args, **kwargs)
 
+        chosen = checked if checks else function
         for op in ops:
-            _WRITTEN[op] = replayed(checked) if replay else checked
+            _WRITTEN[op] = replayed(chosen) if replay else chosen
+        return function
+
+    return register
+
+
+def composite(op: Op) -> Callable[[F], F]:
+    """Replaces, on the embedded device, an op that torch rewrites above autograd.
+
+    The function must be made of differentiable ops. `op.decompose` is torch's own rewriting.
+    """
+
+    def register(function: F) -> F:
+        COMPOSITES[op] = function
         return function
 
     return register
@@ -63,7 +81,9 @@ def table() -> dict[Op, Function]:
         try:
             importlib.import_module(f"{package.__name__}.{module.name}")
         except Exception as error:
-            warnings.warn(f"the OpenCL kernels of {module.name} did not load: {error!r}", stacklevel=2)
+            warnings.warn(
+                f"the OpenCL kernels of {module.name} did not load: {error!r}", stacklevel=2
+            )
     found = dict(_WRITTEN)
     for name in {op.name().partition("::")[2].partition(".")[0] for op in _WRITTEN}:
         for op in family(name):

@@ -18,12 +18,28 @@ from opshim.impls.opencl.pool import Block
 from opshim.impls.opencl.runtime import Runtime, current, state
 
 # For each function. Arguments that never repeat must not make memory grow.
-_MAX_PLANS = 1024
+_MAX_PLANS = 2048
+_SEEN_ONCE = object()
 _ENABLED = os.environ.get("OPSHIM_OPENCL_REPLAY") != "0"
 _PLAIN = frozenset(
     {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
-_all_plans: list[dict[Any, Plan | None]] = []
+_all_plans: list[dict[Any, Any]] = []
+
+
+class Varying:
+    """Bytes for a kernel argument that may change from call to call without needing a new plan.
+
+    Pass it to a replayed function, which must only hand it, or parts of it, to launches.
+    """
+
+    __slots__ = ("data", "start", "whole")
+
+    def __init__(self, data: bytes, whole: Varying | None = None, start: int = 0) -> None:
+        self.data, self.whole, self.start = data, whole, start
+
+    def part(self, start: int, length: int) -> Varying:
+        return Varying(self.data[start : start + length], self.whole or self, self.start + start)
 
 
 class Launch(NamedTuple):
@@ -33,6 +49,7 @@ class Launch(NamedTuple):
     values: tuple[Any, ...]
     objects: tuple[Any, ...]
     blocks: tuple[tuple[int, int], ...]  # argument index, and the block's serial number
+    varying: tuple[tuple[int, Varying], ...]  # argument index, and what it was this time
 
 
 class Recording:
@@ -59,7 +76,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a kernel function so that calls which repeat an earlier one are replayed."""
     if not _ENABLED:
         return function
-    plans: dict[Any, Plan | None] = {}
+    plans: dict[Any, Any] = {}
     _all_plans.append(plans)
     default_dtype = torch.get_default_dtype
 
@@ -68,7 +85,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         runtime = current()
         key: list[Any] = [default_dtype(), *kwargs]
-        tensors: list[Tensor] = []
+        tensors: list[Any] = []
         blocks: dict[Any, int] = {}
         values = (*args, *kwargs.values()) if kwargs else args
         try:
@@ -77,9 +94,15 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         signature = tuple(key)
         plan = plans.get(signature)
-        if plan is not None:
+        if type(plan) is Plan:
             return plan.run(runtime, tensors, blocks)
-        if signature in plans:
+        if plan is False:
+            return function(*args, **kwargs)
+        # Many signatures never come back, so the first call leaves only its hash.
+        if plans.pop(hash(signature), None) is not _SEEN_ONCE:
+            if len(plans) >= _MAX_PLANS:
+                plans.clear()
+            plans[hash(signature)] = _SEEN_ONCE
             return function(*args, **kwargs)
 
         state.recording = recording = Recording()
@@ -87,9 +110,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
             result = function(*args, **kwargs)
         finally:
             state.recording = None
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-        plans[signature] = None
+        plans[signature] = False
         after: list[Any] = [default_dtype(), *kwargs]
         blocks_after: dict[Any, int] = {}
         _describe(values, runtime.space.block_of, after, [], blocks_after)
@@ -108,23 +129,25 @@ def _describe(
     values: Sequence[Any],
     block_of: Callable[[Tensor], Block | None],
     key: list[Any],
-    tensors: list[Tensor],
+    tensors: list[Any],
     blocks: dict[Any, int],
 ) -> None:
-    """Adds the values' metadata to `key`, and collects their device tensors and distinct blocks."""
+    """Adds the values' metadata to `key`, and collects their distinct blocks.
+
+    `tensors` receives the device tensors and the `Varying` arguments.
+    """
     for value in values:
         kind = type(value)
         if kind in _PLAIN:
             key.append(value)
         elif isinstance(value, Tensor):
-            block = block_of(value)
-            if block is None and value.is_cpu:
+            if value.is_cpu:
                 if value.dim():
                     raise _Unplannable
                 key += (Tensor, value.dtype, repr(value.item()))
                 continue
             tensors.append(value)
-            slot = blocks.setdefault(block, len(blocks))
+            slot = blocks.setdefault(block_of(value), len(blocks))
             key += (value.shape, value.stride(), value.storage_offset(), value.dtype, slot)
         elif kind is float or kind is bool:
             # 1, 1.0 and True are equal as keys, and so are 0.0 and -0.0; NaN equals nothing.
@@ -132,6 +155,9 @@ def _describe(
         elif isinstance(value, (list, tuple)):
             key += (list, len(value))
             _describe(value, block_of, key, tensors, blocks)
+        elif kind is Varying:
+            tensors.append(value)
+            key += (Varying, len(value.data))
         else:
             raise _Unplannable
 
@@ -154,7 +180,7 @@ class Plan:
         self,
         runtime: Runtime,
         recording: Recording,
-        tensors: list[Tensor],
+        tensors: list[Any],
         blocks: list[Block | None],
         result: Any,
     ) -> None:
@@ -203,27 +229,37 @@ class Plan:
         for step, launch in enumerate(recording.launches):
             used = dict.fromkeys(serial for _, serial in launch.blocks)
             tables = [(i, constants[s].memory) for i, s in launch.blocks if s in constants]
+            # Bytes that are not this call's own arguments were made from its metadata.
+            varying = [
+                (i, positions[id(part.whole or part)], part.start, part.start + len(part.data))
+                for i, part in launch.varying
+                if id(part.whole or part) in positions
+            ]
             self._steps.append(
                 (
                     [allocation(s) for s in used if first.get(s) == step],
                     *launch[:4],
                     launch.objects + sum(tables, ()),
                     [(i, slots[s]) for i, s in launch.blocks if s not in constants],
+                    varying,
                     [slots[s] for s in used if last.get(s) == step and s not in kept],
                 )
             )
 
-    def run(self, runtime: Runtime, tensors: list[Tensor], given: dict[Any, int]) -> Any:
+    def run(self, runtime: Runtime, tensors: list[Any], given: dict[Any, int]) -> Any:
         pool = runtime.pool
         blocks: list[Any] = [*given, *self._spare]
         for slot, size, nbytes in self._unwritten:
             blocks[slot] = Block(pool.take(size), nbytes, pool)
-        for taken, kernel, global_size, local_size, values, objects, bound, freed in self._steps:
+        for taken, kernel, grid, group, values, objects, bound, varying, freed in self._steps:
             for slot, size, nbytes in taken:
                 blocks[slot] = Block(pool.take(size), nbytes, pool)
+            objects = [*objects]
             for index, slot in bound:
                 objects += (index, blocks[slot].memory)
-            runtime.enqueue(kernel, global_size, local_size, values, objects)
+            for index, position, start, end in varying:
+                values += (index, tensors[position].data[start:end])
+            runtime.enqueue(kernel, grid, group, values, tuple(objects))
             for slot in freed:
                 blocks[slot] = None
         if self._checks_indices:
@@ -231,7 +267,7 @@ class Plan:
         return _rebuild(self._result, runtime, tensors, blocks)
 
 
-def _rebuild(outline: Any, runtime: Runtime, tensors: list[Tensor], blocks: list[Any]) -> Any:
+def _rebuild(outline: Any, runtime: Runtime, tensors: list[Any], blocks: list[Any]) -> Any:
     kind = type(outline)
     if kind is _View:
         slot, layout = outline

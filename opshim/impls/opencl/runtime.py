@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import ctypes
+import os
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from opshim.errors import DeviceError
+from opshim.errors import DeviceError, OpshimError
 from opshim.impls.opencl.platforms import Limits
-from opshim.impls.opencl.pool import Block, Buffer, Pool
+from opshim.impls.opencl.pool import Block, Pool
 
 if TYPE_CHECKING:
     from opshim.impls.opencl.replay import Recording
@@ -24,6 +26,10 @@ _FLUSH_EVERY = 16
 _WAIT_EVERY = 2048
 # Uploads up to this size are copied aside, so that the host need not wait for the queue.
 _SMALL_UPLOAD = 1 << 16
+
+
+class KernelIndexError(OpshimError, IndexError):
+    """An earlier kernel met a bad index. The op that brings the news is not at fault."""
 
 
 class Space(Protocol):
@@ -94,28 +100,30 @@ class Runtime:
         self.programs: dict[object, Any] = {}
         self._enqueue = cl.enqueue_nd_range_kernel
         self._lock = threading.RLock()  # a kernel object holds its arguments until it is queued
-        self._launches = 0
+        self.launches = 0
         self._milestone: Any = None
         self._uploads: collections.deque[Any] = collections.deque(maxlen=64)
         self.error_flag = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, _ErrorRecord.SIZE)
         self.error_sources: list[str] = []
         self.may_have_failed = False
         self._clear_error()
+        self._process = os.getpid()
+        atexit.register(self._drain)
 
-    def _create(self, size: int) -> Buffer:
-        import numpy
+    def _drain(self) -> None:
+        # Drivers crash if they are unloaded while they still compile or run a kernel.
+        if os.getpid() == self._process:
+            self.queue.finish()
 
+    def _create(self, size: int) -> Any:
         cl = self._cl
         try:
             memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
             # Drivers allocate at first use. Make that now, while failure can still be handled.
-            cl.enqueue_fill_buffer(self.queue, memory, numpy.uint8(0), 0, 1)
+            cl.enqueue_fill_buffer(self.queue, memory, b"\0", 0, 1)
         except cl.Error as error:
             raise MemoryError(str(error)) from error
-        # Torch needs a distinct address for each storage, and a few of its C++ paths read it
-        # without asking the device. Host pages that nobody touches cost no memory.
-        shadow = numpy.zeros(size, numpy.uint8)
-        return Buffer(memory, size, shadow.ctypes.data, shadow)
+        return memory
 
     def allocate(self, nbytes: int) -> Block:
         pool = self.pool
@@ -139,7 +147,7 @@ class Runtime:
             kernel._set_arg_buf_multi(values)
             kernel._set_arg_multi(objects)
             event = self._enqueue(self.queue, kernel, global_size, local_size)
-            self._launches = count = self._launches + 1
+            self.launches = count = self.launches + 1
         if not count % _FLUSH_EVERY:
             self.queue.flush()
             if not count % _WAIT_EVERY:
@@ -207,8 +215,8 @@ class Runtime:
         source = self.error_sources[record.code - 1]
         later = "OpenCL kernels run asynchronously, so it was called before this line"
         if record.size < 0:
-            raise RuntimeError(f"{source} ({later})")
-        raise IndexError(
+            raise DeviceError(f"{source} ({later})")
+        raise KernelIndexError(
             f"{source}: index {record.index} is out of bounds for size {record.size} ({later})"
         )
 

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.api import Declined, aten, bits_dtype, empty, kernel, limits, program, scalar
+from opshim.impls.opencl import batches
+from opshim.impls.opencl.api import (
+    Declined,
+    aten,
+    bits_dtype,
+    empty,
+    kernel,
+    limits,
+    program,
+    scalar,
+)
 from opshim.impls.opencl.elementwise import move
 from opshim.impls.opencl.layout import broadcast_shape
 from opshim.impls.opencl.transfers import copy
 
+_FEW_PARTS = 3
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -68,9 +80,31 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     if order and all(t.is_contiguous(memory_format=order) and not t.is_contiguous() for t in parts):
         strides = torch.empty(shape, device="meta", memory_format=order).stride()
     result = empty(shape, dtype, strides)
+    plain = all(t.dtype == dtype and t.is_contiguous() for t in parts)
+    if len(parts) > _FEW_PARTS and plain and not strides and not dtype.is_complex:
+        _join(result, [t for t in parts if t.numel()], dim)
+        return result
     for place, part in zip(result.split([t.shape[dim] for t in parts], dim), parts, strict=True):
         copy(place, part)
     return result
+
+
+_JOIN = batches.Job(
+    body="joined[start + i / run * row + i % run] = x;",
+    read=("x",),
+    ints=("start", "run", "row"),
+    shared=("joined",),
+)
+
+
+def _join(result: Tensor, parts: list[Tensor], dim: int) -> None:
+    """Joins many contiguous tensors in a launch or two."""
+    if parts:
+        bits = bits_dtype(result.dtype)
+        runs = [math.prod(t.shape[dim:]) for t in parts]
+        starts = list(itertools.accumulate(runs, initial=0))
+        ints = (starts, runs, [starts[-1]] * len(parts))
+        batches.run(_JOIN, {"x": parts, "joined": result.view(bits)}, None, ints, bits)
 
 
 def _sequence(out: Tensor, count: int, start: Any, end: Any, step: Any, halfway: int) -> Tensor:

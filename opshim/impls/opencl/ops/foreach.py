@@ -1,0 +1,173 @@
+"""The foreach ops, which optimizers and gradient clipping are made of, in a launch or two each.
+
+Lists that are not alike are left to torch's loop over the single ops.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.dispatcher import cpu_kernel
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim.impls.opencl import batches
+from opshim.impls.opencl.api import aten, constant, empty, empty_like, kernel, limits, program
+from opshim.impls.opencl.batches import Job
+from opshim.impls.opencl.formulas import FORMULAS
+from opshim.impls.opencl.ops import pointwise  # noqa: F401 (it defines the formulas)
+from opshim.impls.opencl.registry import family
+from opshim.impls.opencl.replay import Varying, replayed
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_NUMBERS = frozenset({int, float})
+_SINGLE_OPS = """abs acos addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc
+    exp expm1 floor frac lerp lgamma log log10 log1p log2 maximum minimum mul neg reciprocal round
+    rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
+# `c` is alpha, which only some overloads have.
+_EXPRESSIONS = {name: str(FORMULAS[name].floats) for name in _SINGLE_OPS.split()} | {
+    "add": "a + c * b",
+    "sub": "a - c * b",
+    "pow": "b == 2 ? a * a : pow(a, b)",
+    "copy": "b",
+    "zero": "0",
+}
+
+
+def _fits(tensors: Sequence[Tensor]) -> bool:
+    return bool(tensors) and tensors[0].dtype in _FLOATS
+
+
+def _applier(expression: str, lists: str, numbers: str, shared: str, in_place: bool) -> Any:
+    """A function that gives the results, or None if the tensors do not suit one launch."""
+    job = Job(
+        body=f"{'a' if in_place else 'out'} = {expression};",
+        read=tuple(lists[in_place:]),
+        updated=("a",) * in_place,
+        written=("out",) * (not in_place),
+        numbers=tuple(numbers),
+        shared=tuple(f"{name}_one" for name in shared),
+        before="".join(f"const C {name} = S_{name}_one_LOAD({name}_one, 0);" for name in shared),
+    )
+
+    @replayed
+    def apply(rows: list[list[Tensor]], singles: list[Tensor], values: Varying | None) -> Any:
+        if not batches.alike(rows) or any(t.dim() or t.dtype not in _FLOATS for t in singles):
+            return None
+        everywhere = [[t] * 2 for t in singles]  # in two rows, since every row reads it
+        if in_place and not batches.independent(rows[:1], rows[1:] + everywhere):
+            return None
+        results = [] if in_place else [empty_like(t) for t in rows[0]]
+        named = dict(zip((*lists, *job.shared), (*rows, *singles), strict=True))
+        batches.run(job, {"out": results, **named}, values)
+        return results
+
+    return apply
+
+
+def _kernel_for(op: Op, expression: str) -> Callable[..., Any]:
+    loop = cpu_kernel(op)
+    appliers: dict[str, Any] = {}
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        schema = describe(op)
+        bound = schema.bind(args, kwargs)
+        bound.pop("non_blocking", None)
+        given = [bound[name] for name in schema.names if name in bound]
+        if not _fits(given[0]):
+            return loop(*args, **kwargs)
+        count = len(given[0])
+        kinds: dict[str, list[Any]] = {"l": [], "n": [], "s": []}
+        pattern = "".join(_sort(value, count, kinds) for value in given)
+        if "?" in pattern:
+            return loop(*args, **kwargs)
+        if pattern not in appliers:
+            letters = list(zip(string.ascii_lowercase, pattern, strict=False))
+            names = ("".join(letter for letter, k in letters if k == kind) for kind in kinds)
+            text = expression if len(pattern) > 2 else re.sub(r"\bc \* ", "", expression)
+            appliers[pattern] = _applier(text, *names, bool(schema.written))  # type: ignore[call-arg]
+        values = batches.numbers_for(kinds["n"], count, given[0][0].dtype) if kinds["n"] else None
+        results = appliers[pattern](kinds["l"], kinds["s"], values)
+        if results is None:
+            return loop(*args, **kwargs)
+        if schema.written:
+            torch.autograd.graph.increment_version(given[0])
+            return None
+        return results
+
+    return run
+
+
+def _sort(value: Any, count: int, kinds: dict[str, list[Any]]) -> str:
+    """Files an argument as a list of tensors, numbers or a shared tensor, and says which."""
+    if isinstance(value, Tensor) and value.is_cpu and not value.dim():
+        value = value.item()
+    if isinstance(value, Tensor):
+        kind = "?" if value.is_cpu else "s"
+    elif not isinstance(value, list):
+        kind = "n" if type(value) in _NUMBERS else "?"
+    elif len(value) != count:
+        kind = "?"
+    elif isinstance(value[0], Tensor):
+        kind = "l"
+    else:
+        kind = "n" if _NUMBERS.issuperset(map(type, value)) else "?"
+    if kind != "?":
+        kinds[kind].append(value)
+    return kind
+
+
+for _name, _expression in _EXPRESSIONS.items():
+    for _op in family(f"_foreach_{_name}"):
+        _overload = _op.name().partition(".")[2]
+        # addcdiv.Tensor takes its numbers as a vector, and pow.ScalarAndTensor has no list first.
+        _usual = _overload in ("", "List", "Scalar", "ScalarList")
+        if _usual or (_overload == "Tensor" and not _name.startswith("addc")):
+            kernel(_op, replay=False, checks=False)(_kernel_for(_op, _expression))
+
+
+# What an element adds, how two sums are joined, and what is done to the last.
+_NORMS = {
+    1: ("fabs(x)", "a + b", "a"),
+    2: ("x * x", "a + b", "sqrt(a)"),
+    math.inf: ("fabs(x)", "(a > b || a != a ? a : b)", "a"),
+}
+
+
+@kernel(aten._foreach_norm.Scalar, checks=False)
+def norms(tensors: list[Tensor], ord: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    suits = _fits(tensors) and dtype in (None, tensors[0].dtype) and ord in _NORMS
+    if not (suits and batches.alike([tensors]) and all(t.numel() for t in tensors)):
+        return cpu_kernel(aten._foreach_norm.Scalar)(tensors, ord, dtype)
+    term, join, last = _NORMS[ord]
+    dtype = tensors[0].dtype
+    ends = [0]
+    for tensor in tensors:
+        ends.append(ends[-1] + batches.chunks_of(tensor))
+    partial = empty((ends[-1],), torch.promote_types(dtype, torch.float32))
+    job = Job(
+        body=f"{{ C a = total, b = {term}; total = {join}; }}",
+        read=("x",),
+        shared=("partial",),
+        before="__local C totals[GROUP]; C total = 0;",
+        after=f"""int item = get_local_id(0);
+            totals[item] = total;
+            for (int step = GROUP / 2; step; step /= 2) {{
+                barrier(CLK_LOCAL_MEM_FENCE);
+                if (item < step) {{ C a = totals[item], b = totals[item + step]; totals[item] = {join}; }}
+            }}
+            if (!item) partial[chunk] = totals[0];""",
+    )
+    batches.run(job, {"x": tensors, "partial": partial})
+    results = empty((len(tensors),), dtype)
+    group = limits().group
+    program("foreach.cl", T=dtype, JOIN=join, LAST=last, GROUP=group).launch(
+        "finish_norms", len(tensors), group, results, partial, constant(ends, torch.int32)
+    )
+    return list(results.unbind())
