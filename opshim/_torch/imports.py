@@ -31,4 +31,6 @@ def watch_imports(names: Collection[str], callback: Callable[[], None]) -> Itera
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)
+        # Python clears the list at shutdown, which is when a block that was never left ends.
+        if finder in (sys.meta_path or ()):
+            sys.meta_path.remove(finder)
