@@ -28,6 +28,9 @@ from opshim.impls.opencl.memory import MAX_ELEMENTS
 from opshim.impls.opencl.ops._checks import expect, resized
 
 VECTOR = 4
+# From this many points on, a program specialised to the layout repays its compilation.
+LARGE_ON_A_GPU = 1 << 15
+_LARGE_ON_A_CPU = 1 << 20
 
 
 class Operand(NamedTuple):
@@ -80,8 +83,7 @@ def text_of(name: str) -> str:
 
 
 def is_large(points: int) -> bool:
-    """Whether a program specialised to the layout repays its compilation."""
-    return points >= (1 << 20 if limits().is_cpu else 1 << 15)
+    return points >= (_LARGE_ON_A_CPU if limits().is_cpu else LARGE_ON_A_GPU)
 
 
 class Slot(NamedTuple):

@@ -21,18 +21,24 @@ from opshim.impls.opencl.ops._operands import Argument, ramp, write
 Dims = int | Sequence[int] | None
 
 _PRODUCT = Pass((("C", "total", "1"),), "a.total *= x;", "a.total *= b.total;")
-# Welford's update and Chan's merge: a sum of squares would cancel when the mean is large.
+# Welford's update and Chan's merge: a sum of squares would cancel when the mean is large. The
+# mean is kept as `origin + drift`, whose extra digits stand in for the CPU's double.
 MOMENTS = Pass(
-    (("int", "seen", "0"), ("C", "centre", "0"), ("C", "spread", "0")),
-    """const C delta = x - a.centre;
-    a.centre += delta / ++a.seen;
-    a.spread += delta * (x - a.centre);""",
+    (("int", "seen", "0"), ("C", "origin", "0"), ("C", "drift", "0"), ("C", "spread", "0")),
+    """if (!a.seen && isfinite((C)x)) a.origin = x;
+    const C shifted = x - a.origin, delta = shifted - a.drift;
+    a.drift += delta / ++a.seen;
+    a.spread += delta * (shifted - a.drift);""",
     """if (!a.seen) return b;
     if (!b.seen) return a;
-    const C delta = b.centre - a.centre, share = (C)b.seen / (a.seen + b.seen);
-    a.centre += delta * share;
+    const C delta = (b.origin - a.origin) + (b.drift - a.drift);
+    const C share = (C)b.seen / (a.seen + b.seen), drift = a.drift + delta * share;
+    const C origin = isfinite(drift) ? a.origin + drift : 0;
+    a.drift = drift - (origin - a.origin);
+    a.origin = origin;
     a.spread += b.spread + delta * delta * a.seen * share;
     a.seen += b.seen;""",
+    "const C centre = origin + drift;",
 )
 
 

@@ -1,0 +1,51 @@
+"""The work-group, vector and sorting paths that only a GPU takes by itself."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.opencl.parity import as_on_a_gpu, below, cases, check, normal, special
+
+
+@pytest.fixture(autouse=True)
+def _gpu(device):
+    with as_on_a_gpu():
+        yield
+
+
+def batch_norm(x, weight, bias):
+    return F.batch_norm(x, None, None, weight, bias, training=True)
+
+
+@cases(
+    sums=(lambda x: [x.sum(0), x.sum(1), x.sum(), x[:, 1:].sum(1)], normal(600, 36)),
+    softmax=(lambda x: [x.softmax(1), x[:, :40].softmax(1), x.softmax(0)], normal(13, 2100)),
+    layer_norm=(lambda x, w, b: F.layer_norm(x, [96], w, b), normal(21, 96), *[normal(96)] * 2),
+    batch_norm=(batch_norm, normal(5, 3, 64, 60), normal(3), normal(3)),
+    cross_entropy=(F.cross_entropy, normal(600, 12), below(12, 600)),
+    embedding=(lambda w, i: F.embedding(i, w, padding_idx=2), normal(30, 8), below(30, 300)),
+    gather=(lambda x, i: x.gather(1, i), normal(3, 10), below(10, 3, 100)),
+    max_pool=(lambda x: F.max_pool2d(x, 3, 2, 1), normal(2, 8, 13, 12)),
+    bilinear=(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), normal(2, 8, 7, 6)),
+)
+def test_values_and_gradients(device, case):
+    check(device, *case)
+
+
+def test_first_extreme_across_work_items(device):
+    check(device, lambda x: [*x.max(0), *x.max(1), x.argmax()], special(90, 100), grad=False)
+
+
+def test_sorted_scatter_adds_in_the_order_of_the_cpu(device):
+    torch.manual_seed(0)
+    tensors = torch.zeros(7, 3), torch.randint(7, (500,)), torch.randn(500, 3)
+    x, index, values = (t.to(device) for t in tensors)
+    assert torch.equal(x.index_add(0, index, values).cpu(), tensors[0].index_add(0, *tensors[1:]))
+
+
+def test_sorted_scatter_checks_its_indices(device):
+    whole, index = torch.zeros(20, 2).to(device), torch.arange(200) % 4
+    index[[5, 100]] = torch.tensor([-1, 4])
+    with pytest.raises(IndexError, match="out of bounds for size 4"):
+        whole[8:12].index_add_(0, index.to(device), torch.ones(200, 2).to(device)).cpu()
+    assert whole.cpu().sum(1).tolist() == [0] * 8 + [98, 98, 100, 100] + [0] * 8
