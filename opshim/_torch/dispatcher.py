@@ -9,7 +9,8 @@ import torch
 from torch._C import DispatchKey
 
 from opshim._torch.arguments import with_tensors_for_numbers
-from opshim._torch.ops import Op
+from opshim._torch.modes import without_modes
+from opshim._torch.ops import Op, lookup
 
 Kernel = Callable[..., Any]
 #: Called as `handler(native, args, kwargs)`, where `native(*args, **kwargs)` is the old kernel.
@@ -71,18 +72,27 @@ def delegating_kernel(op: Op) -> Kernel | None:
     return partial(op._op_dk, getattr(DispatchKey, DELEGATING))
 
 
+#: On torch 2.4 only this list lets a second guard reach the first.
+_guards: dict[tuple[str, str], list[Kernel]] = {}
+
+
 class Kernels:
     """Python kernels that stay in the dispatcher until `remove()`."""
 
     def __init__(self) -> None:
         # `torch.library.Library` refuses a second Python kernel for an op on old releases.
         self._libraries: dict[str, Any] = {}
+        self._stacked: list[tuple[str, str, tuple[Kernel, bool]]] = []
+        self._guards: list[tuple[str, str, Kernel]] = []
 
     def register(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
         namespace, _, rest = name.partition("::")
         if namespace not in self._libraries:
             self._libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
         self._libraries[namespace].impl(rest, key, kernel, with_keyset)
+        if key.startswith("Autograd"):
+            self._stacked.append((name, key, (kernel, with_keyset)))
+            _above_modes.setdefault((name, key), []).append((kernel, with_keyset))
 
     def override(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
         """Register over an existing kernel, without torch's warning about doing so."""
@@ -93,15 +103,18 @@ class Kernels:
     def intercept(self, op: Op, key: str, handler: Handler) -> None:
         """Put `handler` in front of the kernel that serves `op` on a backend's key."""
         if CAN_REACH_OVERRIDDEN_KERNELS:
-            call = torch.library.get_kernel(op, key).call_boxed
+            call = _reach(op, key)
 
             def guard(keyset: Any, *args: Any, **kwargs: Any) -> Any:
                 args = with_tensors_for_numbers(op, args)
                 return handler(partial(call, keyset), args, kwargs)
 
             self.override(op.name(), key, guard, with_keyset=True)
+        elif earlier := _guards.get((op.name(), key)):
+            self._stand_before(op, key, earlier[-1], handler)
         elif not has_kernel(op.name(), key) and has_kernel(op.name(), EXPLICIT):
-            self._stand_before(op, key, DispatchKey.CompositeExplicitAutograd, handler)
+            composite = partial(op._op_dk, DispatchKey.CompositeExplicitAutograd)
+            self._stand_before(op, key, composite, handler)
         else:
             self.override(op.name(), "BackendSelect", _selector(op, key, handler), with_keyset=True)
 
@@ -114,20 +127,75 @@ class Kernels:
             self.intercept(op, "Autograd" + key, handler)
         elif has_kernel(op.name(), IMPLICIT):
             # On torch 2.4 the composite is the only old kernel that stays within reach.
-            self._stand_before(op, "Autograd" + key, DispatchKey.CompositeImplicitAutograd, handler)
+            composite = partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
+            self._stand_before(op, "Autograd" + key, composite, handler)
 
-    def _stand_before(self, op: Op, key: str, composite: DispatchKey, handler: Handler) -> None:
-        native = partial(op._op_dk, composite)
-
+    def _stand_before(self, op: Op, key: str, native: Kernel, handler: Handler) -> None:
         def guard(*args: Any, **kwargs: Any) -> Any:
             return handler(native, with_tensors_for_numbers(op, args), kwargs)
 
         self.override(op.name(), key, guard)
+        self._guards.append((op.name(), key, guard))
+        _guards.setdefault((op.name(), key), []).append(guard)
 
     def remove(self) -> None:
+        while self._guards:
+            name, key, guard = self._guards.pop()
+            _guards[name, key].remove(guard)
         for library in self._libraries.values():
             library.reset()
         self._libraries.clear()
+        while self._stacked:
+            name, key, entry = self._stacked.pop()
+            _above_modes[name, key].remove(entry)
+            _uncover(name, key)
+
+
+# While a mode is active, torch calls the Python kernel that was registered last for an op and key,
+# whichever one the dispatcher chose, and even if it has been removed since. That matters on the
+# keys above the modes, so opshim's own kernels there are listed here, oldest first.
+_above_modes: dict[tuple[str, str], list[tuple[Kernel, bool]]] = {}
+
+
+def _is_foreign_python(name: str, key: str) -> bool:
+    return key.startswith("Autograd") and f"{name.replace('::', '/')}/{key}" in torch.library._impls
+
+
+def _outside_modes(function: Kernel) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with without_modes():
+            return function(*args, **kwargs)
+
+    return kernel
+
+
+def _reach(op: Op, key: str) -> Kernel:
+    """The present kernel, as a function of a key set and the arguments, to outlast an override."""
+    if ours := _above_modes.get((op.name(), key)):
+        kernel, with_keyset = ours[-1]
+        return kernel if with_keyset else lambda _, *args, **kwargs: kernel(*args, **kwargs)
+    call = torch.library.get_kernel(op, key).call_boxed
+    return _outside_modes(call) if _is_foreign_python(op.name(), key) else call
+
+
+def _uncover(name: str, key: str) -> None:
+    """Make calls under a mode reach the Python kernel that a removed one had covered."""
+    if _above_modes[name, key]:
+        kernel, with_keyset = _above_modes[name, key][-1]
+    elif _is_foreign_python(name, key) and (op := lookup(name)):
+
+        def again(*args: Any, **kwargs: Any) -> Any:
+            return op(*(x for x in args if not isinstance(x, torch._C.DispatchKeySet)), **kwargs)
+
+        kernel, with_keyset = _outside_modes(again), False
+    else:
+        return
+    namespace, _, rest = name.partition("::")
+    library = torch._C._dispatch_library("IMPL", namespace, "")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl(rest, key, kernel, with_keyset)
+    library.reset()
 
 
 def _selector(op: Op, key: str, handler: Handler) -> Kernel:

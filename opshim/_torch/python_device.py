@@ -1,6 +1,9 @@
 """Torch's experimental support for a device written in Python, and its traps."""
 
 import ctypes
+from collections.abc import Callable
+from itertools import repeat, starmap
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -40,44 +43,118 @@ def copy_lazy_bits(source: Tensor, target: Tensor) -> Tensor:
     return target
 
 
-class _Engine:
-    """Autograd's engine, raising again the exception that the device guard had to take."""
+class _Stash:
+    """Takes the exception that is pending when torch calls the device guard, and keeps it.
 
-    def __init__(self, engine: Any, taken: list[BaseException]) -> None:
-        self._engine, self._taken = engine, taken
+    Torch calls the guard from destructors, where any Python exception aborts the process: one
+    that backward has just raised, and Ctrl-C, which Python raises at its next bytecode. So
+    `then_return` runs no bytecode. It is a chain of iterators, all written in C.
+    """
+
+    def __init__(self) -> None:
+        self._slots = (ctypes.c_void_p * 3)()
+        #: The addresses of each exception's type, value and traceback. All zero for none.
+        self._taken: dict[bytes, None] = {}
+
+    def then_return(self, value: Any) -> Callable[[], Any]:
+        width = ctypes.sizeof(ctypes.c_void_p)
+        places = tuple(ctypes.byref(self._slots, i * width) for i in range(3))
+        fetch = starmap(ctypes.pythonapi["PyErr_Fetch"], repeat(places))
+        keep = map(self._taken.setdefault, map(bytes, repeat(self._slots)))
+        return map(itemgetter(0), zip(repeat(value), fetch, keep, strict=False)).__next__
+
+    def pop(self) -> BaseException | None:
+        """The exception that was taken last."""
+        while self._taken:
+            addresses = memoryview(self._taken.popitem()[0]).cast("P")
+            try:
+                ctypes.pythonapi["PyErr_Restore"](*map(ctypes.c_void_p, addresses))
+            except BaseException as error:
+                return error
+        return None
+
+
+class _Engine:
+    """Autograd's engine, on the caller's thread, raising again what the device guard took.
+
+    Python kernels gain nothing from a second thread. Without one, Ctrl-C reaches backward, no
+    thread wants the GIL while the interpreter exits, and the device may be added after the
+    process's first backward pass, when torch has already counted its devices.
+    """
+
+    def __init__(self, engine: Any, stash: _Stash) -> None:
+        self._engine, self._stash = engine, stash
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._engine.run_backward(*args, **kwargs)
+            with torch.autograd.set_multithreading_enabled(False):
+                return self._engine.run_backward(*args, **kwargs)
         except SystemError:
-            if not self._taken:
+            error = self._stash.pop()
+            if error is None:
                 raise
-        error = self._taken.pop()
-        self._taken.clear()
         raise error
 
 
-def claim_slot(name: str, module: object) -> None:
+def claim_slot(name: str, module: Any) -> None:
     """Make this process's PrivateUse1 device a Python one called `name`, for good."""
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-    taken: list[BaseException] = []
-    raise_pending = ctypes.pythonapi.PyErr_Occurred
-    kind = torch._C._autograd.DeviceType.PrivateUse1
+    stash = _Stash()
 
     class Guard(torch._C._acc.DeviceGuard):
-        def type_(self) -> Any:
-            # When Python code raises in backward, torch calls this from a destructor with the
-            # exception still pending, and returning in that state aborts the process.
-            try:
-                raise_pending()
-            except BaseException as error:
-                taken.append(error)
-            return kind
+        type_ = staticmethod(stash.then_return(torch._C._autograd.DeviceType.PrivateUse1))
 
     _setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
     variable: Any = torch.autograd.Variable
-    variable._execution_engine = _Engine(variable._execution_engine, taken)
+    variable._execution_engine = _Engine(variable._execution_engine, stash)
+    # `torch.accelerator` would ask the guard and the allocator, which can do neither.
+    bindings: Any = torch._C
+    bindings._accelerator_synchronizeDevice = module.synchronize
+    bindings._accelerator_isAllocatorInitialized = lambda: False
+
+
+def allocate_storages(
+    device: torch.device, new: Callable[[int], Any], resize: Callable[[Any, int], None]
+) -> None:
+    """Serve what torch would ask of the device's allocator. It has none, and torch would crash."""
+    storages: Any = torch.UntypedStorage
+    base: Any = torch._C.StorageBase
+
+    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+        wanted = kwargs.get("device")
+        if wanted is None or torch.device(wanted).type != device.type:
+            return base.__new__(cls, *args, **kwargs)
+        if torch.device(wanted).index:
+            raise RuntimeError(f"there is no {wanted}: this process has only {device}")
+        size = args[0] if args else kwargs.get("size", 0)
+        if isinstance(size, int):
+            return new(size)
+        values = base.__new__(cls, size)
+        return new(values.nbytes()).copy_(values)
+
+    def resize_(self: Any, size: int) -> Any:
+        if self.device.type != device.type:
+            return base.resize_(self, size)
+        resize(self, size)
+        return self
+
+    def through_host(name: str, *, writes: bool) -> Callable[..., Any]:
+        def method(self: Any, *args: Any) -> Any:
+            if self.device.type != device.type:
+                return getattr(base, name)(self, *args)
+            getattr(host := self.cpu(), name)(*args)
+            return self.copy_(host) if writes else None
+
+        return method
+
+    storages.__new__ = construct
+    storages.resize_ = resize_
+    storages.new = lambda self: new(0) if self.device.type == device.type else base.new(self)
+    # These would follow the data pointer, which need not be an address.
+    storages._write_file = through_host("_write_file", writes=False)
+    storages._set_from_file = through_host("_set_from_file", writes=True)
+    storages._byteswap = through_host("_byteswap", writes=True)

@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ _claimed: Tensors | None = None
 class DeviceModule(types.ModuleType):
     """`torch.<device type>`, with what torch asks of every device. Subclass it to add more."""
 
+    # Checkpointing saves the random state only of a device that says so.
+    _initialized = True
+
     def is_available(self) -> bool:
         return True
 
@@ -32,6 +36,9 @@ class DeviceModule(types.ModuleType):
 
     def set_device(self, device: Any) -> None:
         """There is only one."""
+
+    def device(self, device: Any) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def synchronize(self, device: Any = None) -> None:
         """Wait for queued work. A device that queues none has nothing to do."""
@@ -87,4 +94,7 @@ def claim(device_type: str, memory: Callable[[], Memory], module: DeviceModule) 
         made = memory()
         python_device.claim_slot(device_type, module)
         _claimed = Tensors(torch.device(device_type, 0), made)
+        python_device.allocate_storages(
+            _claimed.device, _claimed.new_storage, _claimed.resize_storage
+        )
     return _claimed

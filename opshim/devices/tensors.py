@@ -83,16 +83,23 @@ class Tensors:
 
     def grown(self, storage: Any, nbytes: int) -> Any:
         """A storage of at least `nbytes` that starts with the contents of `storage`."""
-        held = storage.nbytes()
-        if nbytes <= held:
+        if nbytes <= storage.nbytes():
             return storage
-        larger = self.new_storage(nbytes)
-        if held:
+        larger = self._copy_of(storage, nbytes)
+        return storage if self.rebind(storage, larger.block, nbytes) else larger
+
+    def resize_storage(self, storage: Any, nbytes: int) -> None:
+        if not self.rebind(storage, self._copy_of(storage, nbytes).block, nbytes):
+            raise RuntimeError(f"torch {torch.__version__} cannot resize {self.device}'s storage")
+
+    def _copy_of(self, storage: Any, nbytes: int) -> Any:
+        other = self.new_storage(nbytes)
+        if kept := min(nbytes, storage.nbytes()):
             target, source = (
-                tensor_over(each, torch.uint8, 0, (held,), (1,)) for each in (larger, storage)
+                tensor_over(each, torch.uint8, 0, (kept,), (1,)) for each in (other, storage)
             )
             self.memory.copy(target, source)
-        return storage if self.rebind(storage, larger.block, nbytes) else larger
+        return other
 
     def rebind(self, storage: Any, block: Block, nbytes: int) -> bool:
         """Move a storage, and with it all its views, to another block, if this torch can."""

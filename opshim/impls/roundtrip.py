@@ -18,16 +18,9 @@ from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.errors import Declined
 from opshim.impls import cpu_kernels, transfer
+from opshim.impls.generators import HostGenerator
 
 _CPU = torch.device("cpu")
-# In-place ops that never read the tensor that they fill.
-_OVERWRITERS = frozenset(
-    f"aten::{name}_"
-    for name in (
-        *("bernoulli", "cauchy", "copy", "exponential", "fill", "geometric"),
-        *("log_normal", "normal", "random", "uniform", "zero"),
-    )
-)
 # These are what a strided transfer itself calls, so their own transfers must not use them.
 _COPIES = frozenset({"aten::copy_", "aten::_copy_from", "aten::clone", "aten::_to_copy"})
 
@@ -72,9 +65,8 @@ class _Trip:
         resting = "training" in schema.names and not schema.get("training", args, kwargs)
         names = [n for n in schema.written if not (resting and n.startswith("running_"))]
         self.written = _on_device([schema.get(name, args, kwargs) for name in names])
-        unread = schema.outs or (names[:1] if op.name().partition(".")[0] in _OVERWRITERS else ())
         values = {**dict(zip(schema.names, args, strict=False)), **kwargs}
-        read = _on_device([value for name, value in values.items() if name not in unread])
+        read = _on_device([value for name, value in values.items() if name not in schema.unread])
         self._share_memory(read)
         needed = set(map(id, read))
         for tensor in self.written:
@@ -89,24 +81,24 @@ class _Trip:
         written = set(map(id, self.written))
         for group in groups.values():
             if len(group) > 1 and not written.isdisjoint(group):
-                for run in _overlapping(list(group.values())):
+                for run in transfer.overlapping(list(group.values())):
                     self._copy_together(run)
 
     def _copy_together(self, tensors: list[Tensor]) -> None:
         first = tensors[0]
-        if all(_place(tensor) == _place(first) for tensor in tensors):
+        if all(transfer.place_of(tensor) == transfer.place_of(first) for tensor in tensors):
             host = transfer.to_host(first, by_span=self.by_span)
             self.hosts.update((id(tensor), host) for tensor in tensors)
             return
         # The widest dtype's elements line up with those of every other view of this memory.
         widest = max(tensors, key=Tensor.element_size)
         width = widest.element_size()
-        start = min(_bytes(tensor)[0] for tensor in tensors) // width
-        end = -(-max(_bytes(tensor)[1] for tensor in tensors) // width)
+        start = min(transfer.byte_range(tensor)[0] for tensor in tensors) // width
+        end = -(-max(transfer.byte_range(tensor)[1] for tensor in tensors) // width)
         flat = transfer.flip_lazy_bits(widest, widest).as_strided((end - start,), (1,), start)
         image = transfer.download(flat)
         for tensor in tensors:
-            offset = (_bytes(tensor)[0] - start * width) // tensor.element_size()
+            offset = (transfer.byte_range(tensor)[0] - start * width) // tensor.element_size()
             host = image.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
             self.hosts[id(tensor)] = transfer.flip_lazy_bits(host, tensor)
 
@@ -147,31 +139,10 @@ def _blank(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    bits = tensor.is_conj(), tensor.is_neg()
-    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, bits
-
-
-def _bytes(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.storage_offset() * tensor.element_size()
-    return start, start + transfer.span(tensor) * tensor.element_size()
-
-
-def _overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """The runs of two or more tensors whose ranges in one storage intersect."""
-    runs: list[list[Tensor]] = []
-    reach = 0
-    for tensor in sorted((t for t in tensors if t.numel()), key=_bytes):
-        start, end = _bytes(tensor)
-        if start >= reach:
-            runs.append([])
-        runs[-1].append(tensor)
-        reach = max(reach, end)
-    return [run for run in runs if len(run) > 1]
-
-
 def _host_generator(generator: torch.Generator) -> torch.Generator:
     """A CPU generator that follows from a device generator, which moves on as if it had drawn."""
+    if isinstance(generator, HostGenerator):
+        return generator
     host = torch.Generator().manual_seed(generator.initial_seed())
     generator.manual_seed(int(torch.randint(2**62, (), generator=host, device=_CPU)))
     return host

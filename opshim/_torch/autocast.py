@@ -1,0 +1,23 @@
+"""Autocast's dispatch key for a backend that has not set it up."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+
+from opshim._torch.dispatcher import has_fallback
+
+
+def let_other_ops_through(stack: ExitStack, key: str) -> None:
+    """Without this, each op that has no casting rule raises under autocast."""
+    if not has_fallback(key):
+        library = torch._C._dispatch_library("IMPL", "_", key)
+        library.fallback_fallthrough()
+        stack.callback(library.reset)
+
+
+def excluding(key: str) -> Any:
+    """A factory of contexts in which the dispatcher skips `key`."""
+    return partial(torch._C._ExcludeDispatchKeyGuard, DispatchKeySet(getattr(DispatchKey, key)))

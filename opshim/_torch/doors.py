@@ -1,0 +1,50 @@
+"""Kernels that look at a call on one backend and mostly pass it on, on any torch release."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch._C import DispatchKey, DispatchKeySet
+
+from opshim._torch.arguments import with_tensors_for_numbers
+from opshim._torch.dispatcher import IMPLICIT, Handler, Kernels, has_kernel
+from opshim._torch.ops import Op, lookup
+
+_ELSEWHERE = DispatchKeySet(DispatchKey.AutogradOther)
+
+
+@cache
+def ops_taking_a_dtype() -> list[Op]:
+    """The functional aten ops whose caller can choose the result's dtype."""
+    found = []
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("aten::") and not schema.is_mutable:
+            text = str(schema)
+            if "ScalarType? dtype" in text or "ScalarType dtype" in text:
+                found.append(lookup(f"{schema.name}.{schema.overload_name}"))
+    return [op for op in found if op is not None]
+
+
+def above_autograd(kernels: Kernels, op: Op, key: str, handler: Handler) -> None:
+    """Put `handler` in front of autograd, for one backend's tensors."""
+    if has_kernel(op.name(), "Autograd" + key):
+        return  # The backend's own, which old releases of torch could not reach again.
+    composite = has_kernel(op.name(), IMPLICIT) and not has_kernel(op.name(), key)
+
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        native: Callable[..., Any]
+        if composite:
+            native = partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
+        else:
+            # Torch's autograd kernel is the same on every Autograd key, and this one is still its.
+            native = partial(op.redispatch, keyset.remove(DispatchKey.AutogradCPU) | _ELSEWHERE)
+        return handler(native, with_tensors_for_numbers(op, args), kwargs)
+
+    kernels.register(op.name(), "Autograd" + key, kernel, with_keyset=True)
+
+
+def remember_factories() -> None:
+    """Call before replacing a factory: `with torch.device(...)` must know the original."""
+    torch.utils._device._device_constructors()

@@ -1,0 +1,69 @@
+"""Giving a tensor another tensor's data while it stays the same Python object."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opshim.replacing import around, replace
+
+Conversion = Callable[[Tensor], Tensor]
+
+#: Within it, a tensor subclass's `__torch_function__` is not called.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+set_data = vars(torch._C.TensorBase)["data"].__set__
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def transplant(tensor: Tensor, source: Tensor) -> None:
+    """`tensor.data = source` for a leaf, even between devices that torch will not mix.
+
+    Torch would copy fields between two C++ tensors, which is unsafe when a backend has its own
+    tensor class. This exchanges them whole. Unlike `torch.utils.swap_tensors`, it keeps hooks and
+    attributes, and allows views and graphs of the old data to live on.
+    """
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        other = source.detach().requires_grad_(tensor.requires_grad)
+        hooks, grad = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks), tensor.grad
+        # Autocast's cache holds weak references to weights, and torch refuses to swap those.
+        torch.clear_autocast_cache()
+        torch._C._swap_tensor_impl(tensor, other)
+        # The Python object owns the dictionaries, but the C++ tensor has to be told of them.
+        if hooks[0] is not None:
+            tensor._backward_hooks = hooks[0]
+        if hooks[1] is not None:
+            tensor._post_accumulate_grad_hooks = hooks[1]
+        if grad is not None and (grad.device, grad.dtype) == (tensor.device, tensor.dtype):
+            tensor.grad = grad
+
+
+def wrap_conversions(
+    stack: ExitStack, convert: Callable[[Conversion, Tensor], Tensor]
+) -> None:
+    """Have `Module.to`, `.cpu()` and the like call `convert(conversion, tensor)`."""
+
+    @around(stack, nn.Module, "_apply")
+    def apply(original: Any, module: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        # A child module gets the function that its parent has wrapped already.
+        if convert in getattr(fn, "wrapped_by", ()):
+            return original(module, fn, *args, **kwargs)
+        wrapped: Any = wraps(fn)(lambda tensor: convert(fn, tensor))
+        wrapped.wrapped_by = (*getattr(fn, "wrapped_by", ()), convert)
+        return original(module, wrapped, *args, **kwargs)
+
+
+def wrap_data_setter(stack: ExitStack, take_over: Callable[[Tensor, Any], bool]) -> None:
+    """Offer each `tensor.data = value` to `take_over`, which says whether it did the job."""
+    descriptor: Any = Tensor.data
+
+    def setter(tensor: Tensor, value: Any) -> None:
+        if not take_over(tensor, value):
+            descriptor.__set__(tensor, value)
+
+    replace(stack, Tensor, "data", property(descriptor.__get__, setter))

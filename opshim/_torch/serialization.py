@@ -1,0 +1,93 @@
+"""The seams of `torch.save` and `torch.load`."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch._weights_only_unpickler
+from torch import Tensor
+
+from opshim._torch.arguments import has_storage
+from opshim.replacing import around
+
+#: Ahead of torch's own handlers, which start at 10.
+_PRIORITY = 1
+_LOCATION = "opshim_location"
+
+
+class _Legacy(threading.local):
+    afterwards: list[Callable[[], Any]] | None = None
+
+
+_legacy = _Legacy()
+
+
+def save_from_host(stack: ExitStack, device_type: str) -> None:
+    """Save a tensor that has no storage as any other: torch would pickle it as a NumPy array."""
+
+    @around(stack, Tensor, "_reduce_ex_internal")
+    def reduce(original: Any, tensor: Tensor, protocol: int) -> Any:
+        if tensor.device.type == device_type and not has_storage(tensor):
+            host = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+            setattr(host.untyped_storage(), _LOCATION, str(tensor.device))
+            tensor = host
+        return original(tensor, protocol)
+
+
+def load_through_host(
+    stack: ExitStack,
+    wanted: Callable[[str], bool],
+    place: Callable[[Tensor, Any, torch.device], Tensor],
+) -> None:
+    """Restore storages for the `wanted` locations on the CPU, and move each tensor by itself.
+
+    `place(tensor, storage, device)` does that. It is told the tensor's dtype, as a storage is not.
+    """
+
+    def tag(storage: Any) -> str | None:
+        return getattr(getattr(storage, "_untyped_storage", storage), _LOCATION, None)
+
+    def restore(storage: Any, location: str) -> Any:
+        if not wanted(location):
+            return None
+        setattr(storage, _LOCATION, location)
+        return storage
+
+    def rebuild(original: Any, storage: Any, *args: Any) -> Tensor:
+        tensor, location = original(storage, *args), tag(storage)
+        if location is None:
+            return tensor
+        placed = place(tensor.detach(), storage._untyped_storage, torch.device(location))
+        return placed.requires_grad_(tensor.requires_grad)
+
+    entry = (_PRIORITY, tag, restore)
+    registry: Any = torch.serialization._package_registry
+    registry.insert(0, entry)
+    stack.callback(registry.remove, entry)
+    # The list of functions that `weights_only=True` allows is made once.
+    forget = torch._weights_only_unpickler._get_allowed_globals.cache_clear
+    stack.callback(forget)
+    for name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+        around(stack, torch._utils, name)(rebuild)
+    forget()
+
+    @around(stack, torch.serialization, "_legacy_load")
+    def load_legacy(original: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, _legacy.afterwards = _legacy.afterwards, []
+        try:
+            loaded = original(*args, **kwargs)
+            for step in _legacy.afterwards:
+                step()
+            return loaded
+        finally:
+            _legacy.afterwards = outer
+
+
+def when_filled(step: Callable[[], Any]) -> None:
+    """Run `step` once storages hold their data: the old format builds the tensors first."""
+    if _legacy.afterwards is None:
+        step()
+    else:
+        _legacy.afterwards.append(step)

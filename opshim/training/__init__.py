@@ -1,0 +1,34 @@
+"""What a training loop needs besides kernels, for backends that lack it."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from opshim._torch.dispatcher import private_device_type
+from opshim.training import (
+    checkpoints,
+    conveniences,
+    device_module,
+    exits,
+    generators,
+    mixed_precision,
+    moving,
+)
+from opshim.training.stranded import Host
+
+
+def install(stack: ExitStack, router: Any) -> None:
+    """Complete the router's backend until `stack` closes."""
+    backend = router.backend
+    out_of_tree = backend.device_type == private_device_type()
+    host = Host(router)
+    if not out_of_tree and not host.limits.exist:
+        return
+    host.open(stack)
+    moving.install(stack, backend.device_type)
+    exits.install(stack, host)
+    checkpoints.install(stack, host)
+    if out_of_tree:
+        device_module.install(stack, backend)
+        generators.install(stack, router)
+        mixed_precision.install(stack, backend)
+        conveniences.install(stack, backend)

@@ -1,0 +1,112 @@
+"""A call to one of torch's Python functions or ops: what it reads, writes and returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import map_tensors, tensors_in, written_tensors
+from opshim._torch.ops import Op
+
+_WRITING_OPERATORS = frozenset(
+    {"__setitem__"}
+    | {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")}
+    | {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
+)
+_OPS_OF_OPERATORS = {
+    "getitem": "index",
+    "setitem": "index_put_",
+    "truediv": "div",
+    "rtruediv": "div",
+    "rdiv": "div",
+    "rmul": "mul",
+    "radd": "add",
+    "rpow": "pow",
+    **dict.fromkeys(("to", "type", "type_as", "float", "double", "half", "long"), "_to_copy"),
+}
+#: Their tensors keep their identity: they are looked at or differentiated, not computed with.
+_READ_NO_DATA = frozenset(
+    {"__get__", "grad", "backward", "requires_grad_", "register_hook", "retain_grad"}
+    | {"view_as", "expand_as", "is_same_size", "_has_compatible_shallow_copy_type"}
+    | {"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "__len__", "__hash__"}
+)
+_MOVES = frozenset({"to", "type_as", "cpu", "cuda", "_to_copy"})
+_SEEDS = ("gradient", "grad_tensors", "grad_outputs")
+
+
+class Call:
+    def __init__(self, func: Any, args: Any, kwargs: Any) -> None:
+        self.func, self.args, self.kwargs = func, tuple(args), dict(kwargs)
+        self._short: str = getattr(func, "__name__", "call").partition(".")[0]
+        self.tensors = tensors_in((*self.args, *self.kwargs.values()))
+        self.reads_no_data = self._short in _READ_NO_DATA
+        self.moves = self._short in _MOVES
+
+    @property
+    def name(self) -> str:
+        """The op that a report lists this call under."""
+        if isinstance(self.func, Op):
+            return self.func.name()
+        short = self._short
+        if short.startswith("__") or short in _OPS_OF_OPERATORS:
+            short = _OPS_OF_OPERATORS.get(short.strip("_"), short.strip("_"))
+        return f"aten::{short if short.isidentifier() else 'call'}"
+
+    @property
+    def written(self) -> list[Tensor]:
+        if isinstance(self.func, Op):
+            return written_tensors(self.func, self.args, self.kwargs)
+        short = self._short
+        in_place = short in _WRITING_OPERATORS or (short[-1:] == "_" and short[-2:] != "__")
+        if in_place or short == "__set__" or self.kwargs.get("inplace"):
+            return tensors_in(self.args[:1] or list(self.kwargs.values())[:1])
+        return tensors_in([self.kwargs.get("out")])
+
+    def destination(self) -> torch.device | None:
+        """The device that the caller wants the result on, if the call names one."""
+        if self._short in ("cpu", "cuda"):
+            return torch.device(self._short)
+        named = self.kwargs.get("device")
+        if named is None and self.moves and len(self.args) > 1:
+            named = self.args[1]
+            if isinstance(named, Tensor):
+                return getattr(type(named), "home", named.device)
+        return torch.device(named) if isinstance(named, (str, torch.device)) else None
+
+    def redirect(self, device_type: str) -> None:
+        """Name the CPU where the call names a device of this type."""
+        destination = self.destination()
+        if destination is None or destination.type != device_type:
+            return
+        if self.kwargs.get("device") is not None:
+            self.kwargs["device"] = torch.device("cpu")
+        elif not isinstance(self.args[1], Tensor):
+            self.args = (self.args[0], torch.device("cpu"), *self.args[2:])
+
+    def replace(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.args, self.kwargs = map_tensors(change, (self.args, self.kwargs))
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def run_as_it_is(self) -> Any:
+        """Run it, with nothing changed but each seed gradient put beside its output."""
+        for name in _SEEDS:
+            seeds = self.kwargs.get(name)
+            if isinstance(seeds, Tensor):
+                self.kwargs[name] = seeds.to(self.tensors[0].device)
+            elif seeds is not None:
+                pairs = zip(seeds, self.tensors, strict=False)
+                self.kwargs[name] = [s if s is None else s.to(t.device) for s, t in pairs]
+        return self.run()
+
+    @staticmethod
+    def map_result(change: Callable[[Tensor], Tensor], result: Any) -> Any:
+        """`result` with each tensor replaced. Torch's named tuples keep their type."""
+        if isinstance(result, Tensor):
+            return change(result)
+        if not isinstance(result, (list, tuple)) or not tensors_in(result):
+            return result
+        items = [Call.map_result(change, item) for item in result]
+        return type(result)(*items) if hasattr(result, "_make") else type(result)(items)

@@ -1,0 +1,59 @@
+"""Speed-ups and old idioms that raise on some backends, and that a run can do without."""
+
+import warnings
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch import eager
+from opshim._torch.modes import without_modes
+from opshim.backends.live import Backend
+from opshim.replacing import around
+
+
+def install(stack: ExitStack, backend: Backend) -> None:
+    @around(stack, Tensor, "pin_memory")
+    def pin_memory(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return original(tensor, *args, **kwargs)
+        except RuntimeError:
+            if not tensor.is_cpu:
+                raise
+        return tensor.clone()
+
+    @around(stack, Tensor, "new")
+    def new(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return original(tensor, *args, **kwargs)
+        except RuntimeError:
+            if tensor.device.type != backend.device_type:
+                raise
+        if args and isinstance(args[0], Tensor) and args[0].device == tensor.device:
+            return args[0].view_as(args[0])
+        kwargs.pop("device", None)
+        made = original(torch.empty(0, dtype=tensor.dtype, device="cpu"), *args, **kwargs)
+        return made.to(tensor.device)
+
+    @cache
+    def inference_mode_is_broken() -> bool:
+        # With no adapter, DirectML raises here, and would crash at an allocation.
+        try:
+            usable = getattr(torch, backend.device_type).is_available()
+        except Exception:
+            return False
+        with without_modes():
+            return usable and not eager.can_view_in_inference_mode(backend.device)
+
+    @cache
+    def warn() -> None:
+        warnings.warn(
+            f"torch.compile cannot compile for {backend.name}, so under opshim.patch() compiled "
+            "code runs eagerly. The results are the same.",
+            stacklevel=4,
+        )
+
+    eager.weaken_inference_mode(stack, inference_mode_is_broken)
+    eager.run_compiled_code_eagerly(stack, warn)

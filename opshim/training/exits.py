@@ -1,0 +1,202 @@
+"""The places where a call can ask a device for a tensor that it cannot hold.
+
+Only those are watched, so other ops keep their speed. An op that autograd records has to leave
+above autograd, or backward would hand a CPU gradient to a tensor on the device.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch import doors
+from opshim._torch.arguments import accelerator_in
+from opshim._torch.dispatcher import IMPLICIT, Handler, Kernel, Kernels, has_kernel
+from opshim._torch.layouts import sparse_keys
+from opshim._torch.ops import Op, all_op_names, lookup
+from opshim._torch.schema import describe
+from opshim._torch.scripts import keep_scriptable
+from opshim.replacing import replace
+from opshim.training.stranded import Host
+
+aten = torch.ops.aten
+
+#: Ops that make such a tensor from ordinary ones, if only on the way to their result.
+_MAKE_COMPLEX = (
+    *("fft_", "_fft_r2c", "stft", "complex", "polar", "view_as_complex"),
+    *("linalg_eig.", "linalg_eigvals.", "_linalg_eigvals"),
+)
+_MAKE_FLOAT64 = ("float_power.",)
+_MAKE_SPARSE = ("to_sparse", "_to_sparse", "sparse_coo_tensor", "_sparse_coo_tensor_unsafe")
+_MAKE_SPARSE += tuple(f"sparse_{kind}_tensor" for kind in ("csr", "csc", "bsr", "bsc", "compressed"))
+_MAKE_NOTHING_NEW = ("shift", "freq", "semi_structured")
+#: Kernels call these all the time. `torch.empty` is watched from Python instead.
+_ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided")
+_ALLOCATORS_FROM_TENSORS = ("aten::empty_like", "aten::new_empty", "aten::new_empty_strided")
+_OPERATORS = ("add", "sub", "mul", "truediv", "pow")
+
+
+def install(stack: ExitStack, host: Host) -> None:
+    kernels, limits, key = Kernels(), host.limits, host.router.backend.key
+    stack.callback(kernels.remove)
+    if limits.sparse:
+        _sparse(kernels, host, key)
+    # An embedded device has no pinned memory, which torch wants for a non-blocking copy.
+    if limits.dense or (host.router.backend.is_embedded and not has_kernel("aten::_to_copy", key)):
+        kernels.intercept(aten._to_copy.default, key, _copier(host))
+    if not limits.dense:
+        return
+    for prefixes, dtype in ((_MAKE_COMPLEX, torch.complex64), (_MAKE_FLOAT64, torch.float64)):
+        if dtype in limits.dtypes:
+            for op in _named(prefixes):
+                _always(kernels, host, op, (key, "Autograd" + key), dtype)
+    for op in doors.ops_taking_a_dtype():
+        name = op.name()
+        if name in _ALLOCATORS or name.startswith(("aten::to.", "aten::_to_")) or "sparse" in name:
+            continue
+        schema = describe(op)
+        if "device" in schema.names and name not in _ALLOCATORS_FROM_TENSORS:
+            # An implicit composite only calls another of these.
+            if not has_kernel(name, IMPLICIT):
+                kernels.intercept(op, key, _by_arguments(host, op))
+        elif "Tensor" in schema.arguments[0].type:
+            doors.above_autograd(kernels, op, key, _by_arguments(host, op))
+    _from_python(stack, host)
+
+
+def _named(prefixes: tuple[str, ...]) -> Iterator[Op]:
+    wanted = tuple(f"aten::{prefix}" for prefix in prefixes)
+    for name in all_op_names():
+        chosen = f"{name}.".startswith(wanted) and not any(w in name for w in _MAKE_NOTHING_NEW)
+        if chosen and "backward" not in name and (op := lookup(name)) is not None:
+            yield op
+
+
+def _always(kernels: Kernels, host: Host, op: Any, keys: Any, dtype: torch.dtype | None) -> None:
+    """Run every call of an op on the CPU. Its result is sparse, or else of `dtype`."""
+    objection = str(dtype).removeprefix("torch.") if dtype else "sparse tensors"
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        home = accelerator_in(args, kwargs) or host.router.backend.device
+        return host.run(op, args, kwargs, home, objection)
+
+    for key in keys:
+        kernels.override(op.name(), key, kernel)
+
+
+def _sparse(kernels: Kernels, host: Host, key: str) -> None:
+    keys = sparse_keys(key)
+    for op in _named(_MAKE_SPARSE):
+        _always(kernels, host, op, (key, "Autograd" + key, *keys), None)
+    for name in ("_to_copy", "zeros", "empty.memory_format", "zeros_like", "empty_like"):
+        _always(kernels, host, lookup(f"aten::{name}"), keys, None)
+
+    def dense_gradient(*args: Any) -> Tensor:
+        # Autograd accepts no CPU gradient for a weight on the device.
+        host.router.recorder.note("Embeddings with sparse=True got dense gradients on the device.")
+        return aten.embedding_dense_backward(*args)
+
+    for each in (key, "Autograd" + key):
+        kernels.override("aten::embedding_sparse_backward", each, dense_gradient)
+
+
+def _copier(host: Host) -> Handler:
+    op, limits = aten._to_copy.default, host.limits
+
+    def copy(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source = args[0]
+        if not isinstance(source, Tensor):  # A number that torch had wrapped.
+            source = torch.tensor(source, dtype=_DTYPES_OF_NUMBERS[type(source)], device="cpu")
+        dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
+        if device.type != host.device_type:
+            kwargs["non_blocking"] = False
+            if limits.objection(dtype):
+                return native(source, **{**kwargs, "dtype": source.dtype}).to(dtype)
+            return native(source, **kwargs)
+        kwargs["dtype"] = dtype = limits.lowered(dtype)
+        if objection := limits.objection(dtype, source.dim()):
+            return host.run(op, (source,), kwargs, device, objection)
+        if source.is_cpu and source.dtype in limits.dtypes:
+            source = source.to(dtype)
+        return native(source, **kwargs)
+
+    return copy
+
+
+_DTYPES_OF_NUMBERS = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.complex128,
+}
+
+
+def _by_arguments(host: Host, op: Op) -> Handler:
+    schema, limits = describe(op), host.limits
+    sized = "size" in schema.names
+    position = schema.names.index("dtype")
+
+    def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dtype = args[position] if position < len(args) else kwargs.get("dtype")
+        model = args[0] if args and isinstance(args[0], Tensor) else None
+        rank = len(schema.get("size", args, kwargs)) if sized else 0
+        if dtype is None:
+            if model is not None and not model.is_cpu and not sized:
+                return native(*args, **kwargs)
+            dtype = torch.get_default_dtype() if model is None else model.dtype
+            dtype = torch.complex64 if any(isinstance(a, complex) for a in args) else dtype
+        elif (lowered := limits.lowered(dtype)) is not dtype and not schema.is_view:
+            dtype = lowered
+            if position < len(args):
+                args = (*args[:position], dtype, *args[position + 1 :])
+            else:
+                kwargs["dtype"] = dtype
+        if objection := limits.objection(dtype, rank if sized or model is None else model.dim()):
+            home = kwargs.get("device") or accelerator_in(args, kwargs)
+            if home is not None and home.type == host.device_type:
+                return host.run(op, args, kwargs, home, objection)
+        return native(*args, **kwargs)
+
+    return handler
+
+
+def _from_python(stack: ExitStack, host: Host) -> None:
+    """The hottest ops are watched from Python, at a fiftieth of a dispatcher kernel's cost."""
+    limits = host.limits
+
+    def allocator(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def allocate(*args: Any, **kwargs: Any) -> Any:
+            dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            if dtype in limits.dtypes:
+                named = kwargs.get("device")
+                device = torch.get_default_device() if named is None else torch.device(named)
+                if device.type == host.device_type:
+                    kwargs.update(dtype=limits.lowered(dtype), device=device)
+                    if objection := limits.objection(kwargs["dtype"]):
+                        return host.run(original, args, kwargs, device, objection)
+            return original(*args, **kwargs)
+
+        allocate.__module__, allocate.__qualname__ = "torch", original.__name__  # For pickle.
+        keep_scriptable(original, allocate)
+        return allocate
+
+    def operator(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def operate(self: Tensor, other: Any) -> Any:
+            if isinstance(other, complex) and self.device.type == host.device_type:
+                if objection := limits.objection(torch.complex64):
+                    return host.run(original, (self, other), {}, self.device, objection)
+            return original(self, other)
+
+        return operate
+
+    doors.remember_factories()
+    for name in ("empty", "empty_strided"):
+        replace(stack, torch, name, allocator(getattr(torch, name)))
+    if torch.complex64 in limits.dtypes:
+        for name in (f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")):
+            replace(stack, Tensor, name, operator(getattr(Tensor, name)))

@@ -1,0 +1,68 @@
+"""`torch.autocast` for a backend that has no casting rules."""
+
+from contextlib import ExitStack
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch import autocast
+from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
+from opshim._torch.dispatcher import Kernel, Kernels, registered
+from opshim._torch.ops import lookup
+from opshim.backends.live import Backend
+
+# Torch's table says which ops have a rule, but not which rule. Those not named here get float32.
+_LOWERED = frozenset(
+    {"mm", "bmm", "mv", "matmul", "addmm", "addmv", "addr", "addbmm", "baddbmm", "linear", "einsum"}
+    | {"chain_matmul", "linalg_multi_dot", "linalg_vecdot", "prelu", "conv_tbc"}
+    | {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+    | {"convolution", "_convolution", "scaled_dot_product_attention"}
+    | {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
+    | {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell", "_native_multi_head_attention"}
+)
+_WIDENED = frozenset(
+    {"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "tensordot"}
+    | {"index_put", "index_copy", "scatter_add"}
+)
+#: These promote by themselves.
+_LEFT_ALONE = frozenset({"cat", "stack"})
+
+
+def install(stack: ExitStack, backend: Backend) -> None:
+    key = "Autocast" + backend.key
+    if any(name.startswith("aten::") for name in registered(key)):
+        return
+    kernels = Kernels()
+    stack.callback(kernels.remove)
+    autocast.let_other_ops_through(stack, key)
+    for name in registered("AutocastCUDA") | registered("AutocastCPU"):
+        short = name.partition("::")[2].partition(".")[0]
+        if short not in _LEFT_ALONE and not short.startswith(("cudnn", "miopen", "mkldnn")):
+            kernels.register(name, key, _casting(name, short, backend.device_type, key))
+
+
+def _casting(name: str, short: str, device_type: str, key: str) -> Kernel:
+    without_autocast = autocast.excluding(key)
+
+    def is_eligible(tensor: Tensor) -> bool:
+        floating = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        return floating and tensor.device.type == device_type
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        op: Any = lookup(name)
+        dtype = torch.float32
+        if short in _LOWERED:
+            dtype = torch.get_autocast_dtype(device_type)
+        elif short in _WIDENED:
+            given = [t.dtype for t in tensors_in((*args, *kwargs.values())) if is_eligible(t)]
+            dtype = reduce(torch.promote_types, given, given[0] if given else dtype)
+        with without_autocast():
+            args, kwargs = map_tensors(
+                lambda tensor: tensor.to(dtype) if is_eligible(tensor) else tensor,
+                (with_tensors_for_numbers(op, args), kwargs),
+            )
+            return op(*args, **kwargs)
+
+    return kernel
