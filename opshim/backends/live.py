@@ -75,6 +75,7 @@ class Backend:
     def patched(self) -> Iterator[None]:
         """Keep to the present table while opshim's own kernels are in the dispatcher."""
         self._kernels = registered(self.key)
+        self._autograd_kernels = registered("Autograd" + self.key)
         self._is_patched = True
         try:
             yield
@@ -91,7 +92,7 @@ class Backend:
         return frozenset(name for name in self._kernels if not name.startswith("c10d::"))
 
     def autograd_kernels(self) -> frozenset[str]:
-        if not self.filled and not self.guarded:
+        if not self._is_patched:
             self._autograd_kernels = registered("Autograd" + self.key)
         return self._autograd_kernels
 

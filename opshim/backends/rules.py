@@ -165,11 +165,7 @@ class Condition:
     value: tuple[Any, ...] = ()
 
     def __str__(self) -> str:
-        tests = [
-            _phrase(name, value)
-            for name, value in _set_fields(self).items()
-            if name != "arg"
-        ]
+        tests = [_phrase(name, value) for name, value in _set_fields(self).items() if name != "arg"]
         return f"{GROUPS.get(self.arg, self.arg)} {' and '.join(tests)}"
 
     def to_dict(self) -> dict[str, Any]:

@@ -25,9 +25,11 @@ from opshim.backends.live import Backend
 from opshim.backends.rules import Fault
 from opshim.errors import Declined
 from opshim.impls import roundtrip
+from opshim.routing.failures import message_of
+from opshim.routing.signatures import Memory
 from opshim.verify.gradients import GradientReference
 from opshim.verify.reference import Reference, is_checkable
-from opshim.verify.signatures import Recent, signature
+from opshim.verify.signatures import signature
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -64,7 +66,7 @@ class Inspector(threading.local):
                     verdict("wrong", reference.difference(result))
             except Exception as error:
                 verdict("failed", message_of(error))
-        if self.log.statuses.get(key, None) == "native":
+        if self.log.statuses.get(key) == "native":
             return result
         with self._own_work():
             reference.restore()
@@ -79,7 +81,7 @@ class Inspector(threading.local):
                     verdict("wrong", reference.difference(native))
                 except Exception as error:
                     verdict("failed", message_of(error))
-        if self.log.statuses.get(key, None) == "native":
+        if self.log.statuses.get(key) == "native":
             return native(*args, **kwargs)
         device = next(tensor.device for tensor in tensors_in(args) if not tensor.is_cpu)
         args, kwargs = map_tensors(Tensor.cpu, (args, kwargs))
@@ -88,7 +90,7 @@ class Inspector(threading.local):
     def _known(self, op: Op, key: int, args: Args, kwargs: Kwargs) -> str | None:
         if any(matches(fault, op, args, kwargs) for fault in self.fatal.get(op, ())):
             return "failed"
-        return self.log.statuses.get(key, None)
+        return self.log.statuses.get(key)
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
@@ -104,7 +106,7 @@ class Log:
     """The calls that were tried, shared by the threads of forward and backward."""
 
     def __init__(self, announce: Callable[[dict[str, Any] | None], None]) -> None:
-        self.statuses: Recent[str | None] = Recent()
+        self.statuses: Memory[str] = Memory()
         self._announce = announce
         self._counts: Counter[tuple[str, frozenset[Any], str]] = Counter()
         self._reasons: dict[tuple[str, frozenset[Any], str], str] = {}
@@ -118,7 +120,7 @@ class Log:
 
         def verdict(status: str, reason: str | None) -> None:
             status = status if reason else "native"
-            self.statuses.put(key, status)
+            self.statuses.remember(key, status)
             self._counts[name, traits, status] += 1
             if reason:
                 self._reasons.setdefault((name, traits, status), reason)
@@ -170,7 +172,3 @@ def _on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.name() == "aten::_copy_from":
         return roundtrip.run(torch.ops.aten.copy_.default, (args[1], args[0]), {})
     return roundtrip.run(op, args, kwargs)
-
-
-def message_of(error: Exception) -> str:
-    return " ".join(str(error).split())[:200] or type(error).__name__

@@ -44,7 +44,10 @@ class Conformance(Renderable):
 
     def document(self) -> Document:
         profile = self.profile
-        facts = [("Backend", f"{profile.backend} {profile.version}"), ("torch", profile.torch_version)]
+        facts = [
+            ("Backend", f"{profile.backend} {profile.version}"),
+            ("torch", profile.torch_version),
+        ]
         blocks: list[Block] = [self._verdict(), Facts([*facts, ("Source", profile.source)])]
         if profile.faults:
             # Silent errors first: they are the ones that no user will report.

@@ -61,8 +61,7 @@ def read(tensor: Tensor) -> Tensor:
 def _place(tensor: Tensor) -> tuple[Any, ...]:
     if not tensor.numel():
         return (id(tensor),)
-    geometry = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-    return memory_id(tensor), *geometry, tensor.is_conj(), tensor.is_neg()
+    return memory_id(tensor), *transfer.place_of(tensor)
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:
@@ -131,6 +130,7 @@ class Reference:
                 warnings.simplefilter("ignore")
                 result = cpu_kernels.find(self.op)(*args, **kwargs)
         finally:
+            self._drew = not torch.equal(state, torch.default_generator.get_state())
             torch.default_generator.set_state(state)
         return self._effects(result, args, kwargs)
 
@@ -154,7 +154,8 @@ class Reference:
     def _is_random(self) -> bool:
         arguments = self._arguments
         resting = False in (arguments.get("training"), arguments.get("train"))
-        return describe(self.op).is_random and not resting and arguments.get("dropout_p") != 0
+        tagged = describe(self.op).is_random and not resting and arguments.get("dropout_p") != 0
+        return tagged or self._drew  # Other libraries seldom tag their ops.
 
     def _wrong_result(self, actual: list[Any]) -> str | None:
         if len(actual) != len(self._expected):
@@ -195,7 +196,7 @@ class Reference:
             return "it is undefined" if expected.numel() else None
         if message := tolerance.form_difference(actual, expected):
             return message
-        if not expected.numel():
+        if torch.equal(actual, expected):
             return None
         allowed = self._tolerance(expected)
         bad = tolerance.outliers(actual, expected, allowed, None)

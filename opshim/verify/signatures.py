@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +13,6 @@ from opshim._torch.schema import describe
 
 # Kernels have fast paths for these. Other Scalars, such as a step size, change with every call.
 _NOTABLE = frozenset({-2, -1, -0.5, 0, 0.5, 1, 2, 3, float("inf"), -float("inf")})
-_MOST_SIGNATURES = 20_000
-
-Value = TypeVar("Value")
 
 
 def signature(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
@@ -42,21 +38,3 @@ def _part(value: Any, is_data: bool) -> Hashable:
         # As text, because hash(-1) == hash(-2).
         return type(value), str(value) if not is_data or value in _NOTABLE else value > 0
     return value if isinstance(value, str | torch.dtype | torch.memory_format) else type(value)
-
-
-class Recent(Generic[Value]):
-    """What is known of the latest signatures, in bounded memory however many a run sees."""
-
-    def __init__(self) -> None:
-        self._values: OrderedDict[int, Value] = OrderedDict()
-
-    def get(self, key: int, default: Value) -> Value:
-        return self._values.get(key, default)
-
-    def put(self, key: int, value: Value) -> None:
-        self._values[key] = value
-        if len(self._values) > _MOST_SIGNATURES:
-            self._values.popitem(last=False)
-
-    def __len__(self) -> int:
-        return len(self._values)

@@ -45,7 +45,9 @@ def test_a_condition_tells_two_calls_apart(condition, hit, miss):
 
 
 def test_an_argument_that_is_left_out_has_its_default():
-    fault = rule("aten::sum", {"arg": "keepdim", "value": [False]}, {"arg": "dtype", "given": False})
+    fault = rule(
+        "aten::sum", {"arg": "keepdim", "value": [False]}, {"arg": "dtype", "given": False}
+    )
     assert matches(fault, aten.sum.dim_IntList, (X, [0]), {})
     assert not matches(fault, aten.sum.dim_IntList, (X, [0], True), {})
     assert not matches(fault, aten.sum.dim_IntList, (X, [0]), {"dtype": torch.float64})
@@ -116,7 +118,9 @@ def test_a_rule_from_a_call_holds_at_any_size_but_not_for_other_switches():
 
 def trial(op, args, bad):
     traits = json.loads(json.dumps(list(traits_of(op, args, {}))))
-    return Trial.from_dict({"op": op.name(), "traits": traits, "status": "wrong" if bad else "native"})
+    return Trial.from_dict(
+        {"op": op.name(), "traits": traits, "status": "wrong" if bad else "native"}
+    )
 
 
 def calls(seed, count=60):

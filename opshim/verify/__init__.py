@@ -1,0 +1,5 @@
+"""`verify=True`: comparing what the device computes with the CPU's result."""
+
+from opshim.verify.verifier import Verifier
+
+__all__ = ["Verifier"]
