@@ -1,12 +1,14 @@
 """The options that several commands share."""
 
 import argparse
+import contextlib
 import errno
 import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from opshim.errors import InputError
 from opshim.files import check_writable
 from opshim.report.output import FORMATS, Renderable, format_for
 
@@ -58,12 +60,16 @@ def add_output_options(parser: argparse.ArgumentParser, formats: Sequence[str] =
     parser.add_argument("-o", "--output", metavar="FILE", help="write to FILE instead of printing")
 
 
-def check_output(args: argparse.Namespace) -> None:
+def check_output(args: argparse.Namespace, inputs: Sequence[str] = ()) -> None:
     """Refuse a bad `-o FILE` before any work is done. Pins it against a script's `chdir`."""
     if args.output == "-":
         args.output = None
     if args.output is not None:
         check_writable(args.output)
+        for path in inputs:
+            with contextlib.suppress(OSError):
+                if os.path.samefile(path, args.output):
+                    raise InputError(f"{args.output} is also an input: write to another file")
         args.format = getattr(args, "format", None) or format_for(args.output)
         args.output = os.path.abspath(args.output)
 

@@ -33,9 +33,10 @@ def _expand(patterns: list[str]) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_output(args)
+    paths = _expand(args.files)
+    check_output(args, inputs=paths)
     groups: dict[tuple[object, ...], list[Report]] = {}
-    for path in _expand(args.files):
+    for path in paths:
         for report in load_reports(path):
             groups.setdefault(report.backend_identity, []).append(report)
     merged = [Report.merge(group) for group in groups.values()]

@@ -10,7 +10,7 @@ from opshim.report.text import count, one_line, printable
 
 # Words that GitHub would turn into a mention, a reference, a link, an emoji or a formula. Op names
 # and paths are among them, and read better as code anyway.
-_ACTIVE = re.compile(r"[@$\\]|#\d|:\S|www\.|\bGH-\d|\w/\w", re.IGNORECASE)
+_ACTIVE = re.compile(r"[@$\\]|#\d|:\S|www\.|\bGH-\d|[\w~]/\w", re.IGNORECASE)
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _BLOCK_START = re.compile(r"^(\d*)([-+=#.)])(?!\d)")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}

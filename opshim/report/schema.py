@@ -72,12 +72,12 @@ def kind_of(data: Any) -> str | None:
     return None
 
 
-def check_format(data: Any, source: str) -> None:
+def check_format(data: Any, source: str, wanted: str = "report") -> None:
     if not isinstance(data, dict) or "format" not in data:
-        raise InputError(f'{source} is not an opshim report: it has no "format" key')
+        raise InputError(f'{source} is not an opshim {wanted}: it has no "format" key')
     version = data["format"]
     if type(version) is not int or version < 1:
-        raise InputError(f"{source} is not an opshim report: its format is {_quote(version)}")
+        raise InputError(f"{source} is not an opshim {wanted}: its format is {_quote(version)}")
     if version > FORMAT:
         raise InputError(
             f"{source} has format {version}, newer than the format {FORMAT} that this opshim "

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
@@ -20,6 +20,7 @@ from opshim.report.text import encodable, one_line, printable
 
 _STYLES = {"plain": "", "good": "green", "warn": "yellow", "bad": "bold red", "muted": "dim"}
 _GAP = 2
+_LONGEST_OP = 78
 _ROOM_FOR_NAMES = 32  # what a first column needs before the others may keep their long forms
 
 
@@ -87,9 +88,12 @@ def _block(block: doc.Block, width: int, unfold: bool) -> Iterator[Text]:
             yield from _wrap(text, width, _STYLES[tone])
         case doc.Names(names):
             yield from _wrap(" ".join(names), width, indent=_GAP)
-        case doc.Code(text):
-            # Never wrapped: it is there to be copied.
-            yield from (Text(f"    {line}") for line in text.expandtabs(4).split("\n"))
+        case doc.Code(text, language):
+            for line in text.expandtabs(4).split("\n"):
+                if language or cell_len(line) + 4 <= width:
+                    yield Text(f"    {line}")  # A program is there to be copied, so stays whole.
+                else:
+                    yield from _wrap(line, width, indent=4)
         case doc.Facts(items):
             indent = max((cell_len(label) for label, _ in items), default=0) + _GAP
             for label, value in items:
@@ -109,10 +113,10 @@ def _wrap(text: str, width: int, style: str = "", indent: int = 0) -> Iterator[T
 
 
 def _flow(words: Iterable[Text], width: int, indent: int) -> Iterator[Text]:
-    """Fill lines with words, breaking none."""
+    """Fill lines with words, breaking only one that no line could hold."""
     line: list[Text] = []
     used = indent
-    for word in words:
+    for word in (piece for whole in words for piece in _pieces(whole, width - indent)):
         if line and used + word.cell_len > width:
             yield Text(" " * indent) + Text(" ").join(line)
             line, used = [], indent
@@ -120,6 +124,12 @@ def _flow(words: Iterable[Text], width: int, indent: int) -> Iterator[Text]:
         used += word.cell_len + 1
     if line:
         yield Text(" " * indent) + Text(" ").join(line)
+
+
+def _pieces(word: Text, room: int) -> list[Text]:
+    if word.cell_len <= room or ("::" in word.plain and word.cell_len <= _LONGEST_OP):
+        return [word]
+    return [Text(piece, word.style) for piece in chop_cells(word.plain, max(room, 8))]
 
 
 def _table(table: doc.Table, width: int) -> Iterator[Text]:

@@ -28,7 +28,7 @@ ROUTE_TONES: dict[str, Tone] = {
     "cpu": "warn",
     "none": "bad",
 }
-_TONES: dict[str, Tone] = {"failed": "warn", "wrong": "bad"}
+STATUS_TONES: dict[str, Tone] = {"failed": "warn", "wrong": "bad"}
 
 _COSTS = [Column("calls", "number"), Column("time", "number")]
 _GAP_COLUMNS = [
@@ -110,18 +110,21 @@ def _costs(row: Row) -> list[Cell]:
 
 
 def _gap(row: Row) -> Line:
+    forced = row.status == "native" and row.reason in ("", "forced")
     where = ", ".join(clip(place, 120) for place in row.modules[:1] + row.lines[:1])
     cells = [
         Cell(row.op),
-        # The backend has the op, so only `force` can have sent it elsewhere.
-        Cell("forced" if row.status == "native" else row.status, _TONES.get(row.status, "plain")),
+        Cell(
+            "forced" if forced else row.status,
+            STATUS_TONES.get(row.status, "plain"),
+        ),
         _phases(row),
         Cell(row.route, ROUTE_TONES.get(row.route, "plain")),
         *_costs(row),
         Cell(size(row.bytes_copied), value=row.bytes_copied),
         Cell(where),
     ]
-    needs_reason = row.route == "none" or row.status in ("failed", "wrong")
+    needs_reason = row.route == "none" or not (forced or row.status == "missing")
     return Line(cells, clip(row.reason, 400) if needs_reason else "", _details(row))
 
 

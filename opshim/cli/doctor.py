@@ -1,0 +1,27 @@
+"""`opshim doctor`: versions, backends, OpenCL devices, and what to install."""
+
+import argparse
+
+from opshim.cli.options import add_output_options, check_output, emit
+from opshim.doctor.diagnosis import Diagnosis
+from opshim.doctor.examination import examine
+from opshim.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="how long torch, a backend or OpenCL may take to start (default: 60)",
+    )
+    add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 < args.timeout <= 3600:
+        raise InputError(f"--timeout must be above 0 and at most 3600, not {args.timeout:g}")
+    check_output(args)
+    emit(Diagnosis(examine(args.timeout)), args)
+    return 0

@@ -1,0 +1,52 @@
+"""`opshim ops`: a backend's table, with the route for each gap."""
+
+import argparse
+from dataclasses import replace
+
+from opshim.backends.profile import Profile, load_profile
+from opshim.cli.options import add_device_options, add_output_options, check_output, emit, notice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "pattern",
+        nargs="?",
+        default="",
+        metavar="PATTERN",
+        help="part of an op's name, a wildcard such as 'upsample*2d*', or a family such as pooling",
+    )
+    add_device_options(parser)
+    parser.add_argument("--gaps", action="store_true", help="leave out what the backend serves")
+    add_output_options(parser)
+
+
+def _live_profile(name: str | None) -> Profile | None:
+    import opshim
+    from opshim.backends.live import backend_of
+
+    device = opshim.device(name)
+    if name is None and device.type == "cpu":
+        return None
+    backend = backend_of(device)
+    return replace(
+        backend.profile or Profile(backend.name, backend.name),
+        version=backend.version,
+        kernels=backend.kernels(),
+        autograd_kernels=backend.autograd_kernels(),
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    check_output(args)
+    # A profile is only read, not emulated, so this works on a torch too old for embedded devices.
+    profile = _live_profile(args.backend) if args.emulate is None else load_profile(args.emulate)
+    is_live = args.emulate is None and profile is not None
+    if profile is None:
+        notice("no accelerator found, so listing DirectML (choose with --backend or --emulate)")
+        profile = load_profile("directml")
+
+    from opshim.inventory.listing import Listing
+    from opshim.inventory.outlook import Outlook
+
+    emit(Listing(Outlook(profile), is_live, args.pattern.strip(), args.gaps), args)
+    return 0

@@ -1,0 +1,1 @@
+"""What this machine has, and what to install. Each look is taken in a process of its own."""

@@ -1,0 +1,131 @@
+"""What the probes found, and what to do about it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from opshim.backends.profile import load_profile, shipped_profiles
+from opshim.report.document import Block, Document, Facts, Heading, Paragraph
+from opshim.report.output import Renderable
+from opshim.report.text import count, size
+
+_DRIVERS = {
+    "directml": "a DirectX 12 GPU with a current driver",
+    "vulkan": "a Vulkan driver (with no GPU, Mesa's lavapipe)",
+    "ocl": "an OpenCL driver",
+    "webgpu": "a Vulkan, Metal or DirectX 12 driver",
+}
+
+
+@dataclass
+class Diagnosis(Renderable):
+    facts: dict[str, Any]
+
+    @property
+    def usable(self) -> list[str]:
+        """The names that `--backend` and `opshim.device` take on this machine."""
+        names = [backend["name"] for backend in self.facts["backends"] if "problem" not in backend]
+        if self.facts["torch"].get("embeds"):
+            names += [f"opencl:{n}" for n in range(len(self.facts["opencl"]["devices"]))]
+        return names
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.facts | {"usable": self.usable, "advice": list(self._advice())}
+
+    def document(self) -> Document:
+        facts = self.facts
+        torch, opencl = facts["torch"], facts["opencl"]
+        versions = [
+            ("opshim", facts["opshim"]),
+            ("torch", torch["version"] or "not installed"),
+            ("pyopencl", opencl["pyopencl"] or "not installed"),
+            ("python", facts["python"]),
+            ("platform", facts["platform"]),
+        ]
+        blocks: list[Block] = [self._verdict(), Facts(versions), Heading("Backends")]
+        backends = [(backend["name"], _backend(backend)) for backend in facts["backends"]]
+        if torch.get("embeds"):
+            backends.append(("emulated", ", ".join(shipped_profiles())))
+        blocks += [Facts(backends) if backends else Paragraph("None."), Heading("OpenCL devices")]
+        devices = [(f"opencl:{n}", _device(device)) for n, device in enumerate(opencl["devices"])]
+        nothing = f"None: {opencl['problem']}" if "problem" in opencl else "None."
+        blocks.append(Facts(devices) if devices else Paragraph(nothing))
+        if advice := list(self._advice()):
+            blocks += [
+                Heading("What to do"),
+                Facts([(f"{n}.", a) for n, a in enumerate(advice, 1)]),
+            ]
+        return Document("opshim doctor", blocks)
+
+    def _verdict(self) -> Paragraph:
+        if problem := self.facts["torch"].get("problem"):
+            return Paragraph(f"torch does not load: {problem}", "bad")
+        broken = [backend["name"] for backend in self.facts["backends"] if "problem" in backend]
+        text = f"Ready to use: {', '.join(self.usable)}." if self.usable else "No device to use."
+        if broken:
+            text += f" Installed but not working: {', '.join(broken)}."
+        return Paragraph(text, "good" if self.usable and not broken else "warn")
+
+    def _advice(self) -> Iterator[str]:
+        torch = self.facts["torch"]
+        if "problem" in torch:
+            yield "Install torch again: `pip install --force-reinstall torch`."
+            return
+        for backend in self.facts["backends"]:
+            if "problem" in backend:
+                yield from _repair(backend, torch["version"])
+        has_backend = any("problem" not in backend for backend in self.facts["backends"])
+        if not has_backend:
+            yield from self._getting_a_device()
+        if not torch["embeds"]:
+            yield (
+                f"torch {torch['version']} is too old for --emulate and for the opencl device. "
+                "They work with torch 2.11 or later; patch() itself works here."
+            )
+        elif not has_backend:
+            yield "With no device, `opshim audit model.py --emulate directml` still finds the gaps."
+
+    def _getting_a_device(self) -> Iterator[str]:
+        system, opencl = self.facts["platform"].lower(), self.facts["opencl"]
+        installed = {backend["name"] for backend in self.facts["backends"]}
+        if ("windows" in system or "microsoft" in system) and "directml" not in installed:
+            yield (
+                "For any DirectX 12 GPU: `pip install torch-directml`. It needs Python 3.12 or "
+                "older and replaces torch with 2.4.1, so give it an environment of its own."
+            )
+        if not opencl["pyopencl"]:
+            yield "For the opencl device: `pip install pyopencl`."
+        elif not any(device["kind"] == "GPU" for device in opencl["devices"]):
+            text = "To use a GPU through OpenCL, install its maker's driver."
+            if "linux" in system and not opencl["devices"]:
+                text += " To try OpenCL on the CPU: `pip install pyopencl[pocl]`."
+            yield text
+
+
+def _repair(backend: dict[str, Any], torch_version: str) -> Iterator[str]:
+    name, package = backend["name"], backend["package"]
+    if package == "torch":
+        yield f"This torch was built for {name}: to use that, install or update the GPU's driver."
+        return
+    known = load_profile(name) if name in shipped_profiles() else None
+    text = f"{package} needs {_DRIVERS.get(name, 'its driver')}, and the torch it was built for"
+    if known and known.torch_version != torch_version.partition("+")[0]:
+        text += f": {known.version} works with torch {known.torch_version}, and this is "
+        text += torch_version
+    yield f"{text}. If you do not use it: `pip uninstall {package}`."
+    if backend["loads_with_torch"]:
+        yield f"`import torch` loads {package}. Set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to stop that."
+
+
+def _backend(backend: dict[str, Any]) -> str:
+    package = f"{backend['package']} {backend['version']}".strip()
+    if "problem" in backend:
+        return f"{package} does not work: {backend['problem']}"
+    parts = [package, count(backend["kernels"], "kernel"), backend["device"]]
+    return ", ".join(filter(None, parts))
+
+
+def _device(device: dict[str, Any]) -> str:
+    parts = [device["name"], device["kind"], size(device["memory"])]
+    parts += ["float64" if device["float64"] else "no float64"]
+    return ", ".join([*parts, f"{device['platform']} {device['driver']}"])

@@ -1,0 +1,1 @@
+"""What a backend would do with each op, worked out from tables without running anything."""

@@ -1,0 +1,106 @@
+"""Whether a backend has an op, and the route that opshim would take where it has not."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from opshim._torch.dispatcher import has_kernel
+from opshim._torch.ops import Op
+from opshim.backends import live
+from opshim.backends.faults import rules_for
+from opshim.backends.profile import Fault, Profile
+from opshim.impls import decompositions, structural
+from opshim.impls.decompositions.predict import stays_on_device
+from opshim.impls.variants import functional_of
+
+
+@dataclass(frozen=True)
+class Standing:
+    op: str
+    #: `native`, `missing`, `composite` (torch builds it from other ops), `failed` or `wrong`.
+    status: str
+    route: str
+    #: The op whose kernel does the work, such as `add.out` for `add.Tensor`.
+    kernel: str
+    faults: tuple[Fault, ...] = ()
+
+
+@cache
+def _without_kernels() -> live.Backend:
+    # No backend registers on this key, so what it lacks is what every backend must bring.
+    return live.Backend("", "", "PrivateUse3")
+
+
+def needs_kernel(op: Op) -> bool:
+    """False for an op that torch builds from others on any backend."""
+    return _without_kernels().is_missing(op) or op.name() in live.FOUNDATIONS
+
+
+class Outlook:
+    """A backend as its profile describes it, but for the kernels in `without`."""
+
+    def __init__(self, profile: Profile, without: frozenset[str] = frozenset()) -> None:
+        self.profile = profile
+        self._kernels = (profile.kernels | profile.autograd_kernels) - without
+        self._faults = rules_for(profile.faults, profile.version)
+
+    def has(self, name: str) -> bool:
+        return name in self._kernels
+
+    def standing(self, op: Op) -> Standing:
+        kernel = op if self.has(op.name()) else live.delegate_of(op) or op
+        names = op.name(), kernel.name()
+        if faults := tuple(self._faults.get(kernel, ())):
+            status = "wrong" if any(fault.status == "wrong" for fault in faults) else "failed"
+            if not self._lacks(kernel):
+                return Standing(names[0], status, self.route(kernel, faults), names[1], faults)
+        if self.has(kernel.name()):
+            own = "opencl" if self.profile.backend == "opencl" else "native"
+            return Standing(names[0], "native", own, names[1])
+        if not needs_kernel(kernel):
+            return Standing(names[0], "composite", "", names[1])
+        return Standing(names[0], "missing", self.route(kernel), names[1])
+
+    def route(self, op: Op, faults: tuple[Fault, ...] = ()) -> str:
+        """The first route that would serve `op` if the backend could not."""
+        avoided = {route for fault in faults for route in fault.avoid}
+        if op in self._opencl and "opencl" not in avoided:
+            return "opencl"
+        if "decomposition" not in avoided and (
+            structural.find(op)
+            or self._has_other_form(op)
+            or stays_on_device(op, lambda leaf: leaf is op or self._leaves_device(leaf))
+        ):
+            return "decomposition"
+        return "cpu" if _runs_on_cpu(op) else "none"
+
+    def _lacks(self, op: Op) -> bool:
+        return not self.has(op.name()) and needs_kernel(op)
+
+    def _has_other_form(self, op: Op) -> bool:
+        """Whether an in-place or `out=` op can be had from the backend's functional kernel."""
+        functional = functional_of(op)
+        if functional is None or functional in self._faults:
+            return False
+        kernel = functional if self.has(functional.name()) else live.delegate_of(functional)
+        kernel = kernel or functional
+        return kernel is not op and self.has(kernel.name())
+
+    def _leaves_device(self, op: Op) -> bool:
+        return self._lacks(op) and op not in self._opencl and not self._has_other_form(op)
+
+    @cached_property
+    def _opencl(self) -> frozenset[Op]:
+        """opshim's kernels, where they can reach the backend's memory."""
+        if self.profile.backend not in ("ocl", "opencl"):
+            return frozenset()
+        from opshim.impls.opencl.registry import table
+
+        return frozenset(table())
+
+
+def _runs_on_cpu(op: Op) -> bool:
+    if op.name() in live.FOUNDATIONS:
+        return False
+    # The convolutions that torch leaves to out-of-tree backends have an equivalent on the CPU.
+    has_own = has_kernel(op.name(), "CPU") or op.name().startswith("aten::convolution")
+    return has_own or not needs_kernel(op) or bool(decompositions.find(op))
