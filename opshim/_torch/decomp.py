@@ -36,11 +36,6 @@ def _table() -> dict[str, Callable[..., Any]]:
     }
 
 
-def decomposed_names() -> list[str]:
-    """The aten ops that torch has a decomposition of."""
-    return sorted(_table())
-
-
 def torch_decomposition(name: str) -> Callable[..., Any] | None:
     """torch's decomposition of the named op, if it has one."""
     function = _table().get(name)
@@ -55,8 +50,6 @@ def torch_decomposition(name: str) -> Callable[..., Any] | None:
     return run
 
 
-def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors lie in one storage. Opaque tensors have none, so views count too."""
-    if first is second or torch._C._is_alias_of(first, second):
-        return True
-    return first._base is not None and (first._base is second or first._base is second._base)
+def writes(op: torch._ops.OpOverload) -> bool:
+    """Whether the schema marks an argument as written."""
+    return op._schema.is_mutable

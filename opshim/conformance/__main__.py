@@ -51,6 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--emulate", metavar="PROFILE")
     target.add_argument("--backend", metavar="NAME", help="a name that opshim.device() takes")
+    target.add_argument(
+        "--decompositions", action="store_true", help="check every decomposition, on the CPU"
+    )
     target.add_argument("--rerun", metavar="FILE", help="rerun the failures of saved results")
     add("--dtype", type=_listed(), default=plan.dtypes, help="such as float32,int64")
     add("--forms", type=_listed(*FORMS), default=plan.forms, help=f"of {','.join(FORMS)}")
@@ -59,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--unpatched", action="store_true", help="run without opshim.patch()")
     add("--patch", type=_options, default={}, metavar="JSON", help="keywords for opshim.patch()")
     add("--samples", type=_positive, metavar="N", help="at most N samples of each entry")
+    add("--largest", type=_positive, metavar="N", help="only samples of up to N elements")
     add("--slice", type=_positive, metavar="N", help="only N entries, chosen by the seed")
     add("--seed", type=int, default=0)
     add("--jobs", type=_positive, default=1, metavar="N", help="worker processes")
@@ -72,15 +76,17 @@ def _parser() -> argparse.ArgumentParser:
 def _plan(args: argparse.Namespace) -> Plan:
     return Plan(
         emulate=args.emulate,
-        device=args.backend,
+        device="cpu" if args.decompositions else args.backend,
+        decompositions=args.decompositions,
         dtypes=args.dtype,
         patterns=args.patterns,
-        patched=not args.unpatched,
+        patched=not (args.unpatched or args.decompositions),
         patch_options=args.patch,
         forms=args.forms,
         layouts=args.layouts,
         special=args.special,
         samples=args.samples,
+        largest=args.largest,
         slice=args.slice,
         seed=args.seed,
     )

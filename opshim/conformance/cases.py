@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from opshim.conformance.results import Failure, Outcome, Plan
 from opshim.conformance.samples import Placer, Sample, tensors_in
 
 _CPU = torch.device("cpu")
-_DOUBLE = {
+DOUBLE = {
     torch.float16: torch.float64,
     torch.bfloat16: torch.float64,
     torch.float32: torch.float64,
@@ -34,25 +35,31 @@ class Case:
     sample: Sample
     form: str
     layout: str
+    #: Take `out=` by its definition, which a few CPU kernels break for a strided tensor.
+    by_copy: bool = False
 
-    def run(self, device: torch.device, double: bool = False) -> compare.Labelled:
+    def run(
+        self, device: torch.device, double: bool = False, within: Any = None
+    ) -> compare.Labelled:
+        """`within` is a context for the op and its backward pass alone."""
         entry = database()[self.name]
-        placer = Placer(device, self.layout, _DOUBLE if double else {})
+        placer = Placer(device, self.layout, DOUBLE if double else {})
         args, kwargs = placer.sample(self.name, self.sample, grad=self.form == "grad")
         function = entry.inplace_variant if self.form == "inplace" else entry.op
         targets = tensors_in(args[0]) if self.form == "inplace" else []
         if self.form == "out":
             kwargs["out"] = self._outputs(placer)
             targets = tensors_in(kwargs["out"])
-        torch.manual_seed(0)
-        result = function(*args, **kwargs)
-        seen = _labelled("result", result)
-        if self.form == "grad":
-            seen += _labelled("gradient", self._gradients(result, (args, kwargs), placer))
+            function = functools.partial(_copied_out, function) if self.by_copy else function
+        _seed(device)
+        with within or contextlib.nullcontext():
+            result = function(*args, **kwargs)
+            grads = self._gradients(result, (args, kwargs), placer) if self.form == "grad" else []
+        seen = labelled("result", result) + labelled("gradient", grads)
         if targets:
             same = [x is target for x, target in zip(tensors_in(result), targets, strict=False)]
-            seen += _labelled("returns its argument", same)
-        return seen + _labelled("memory of input", placer.buffers)
+            seen += labelled("returns its argument", same)
+        return seen + labelled("memory of input", placer.buffers)
 
     def _outputs(self, placer: Placer) -> Any:
         """Arguments for `out=`: empty ones to be resized, or strided ones full of other values."""
@@ -80,7 +87,20 @@ class Case:
         return torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
 
 
-def _labelled(label: str, value: Any) -> list[tuple[str, Any]]:
+def _copied_out(function: Callable[..., Any], *args: Any, out: Any, **kwargs: Any) -> Any:
+    for target, result in zip(tensors_in(out), tensors_in(function(*args, **kwargs)), strict=True):
+        target.resize_(result.shape).copy_(result)
+    return out
+
+
+def _seed(device: torch.device) -> None:
+    # torch.manual_seed saves a stack trace for each accelerator, which costs more than most cases.
+    torch.default_generator.manual_seed(0)
+    if seed_all := getattr(getattr(torch, device.type, None), "manual_seed_all", None):
+        seed_all(0)
+
+
+def labelled(label: str, value: Any) -> list[tuple[str, Any]]:
     def fetch(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
@@ -158,7 +178,10 @@ def _check(case: Case, device: torch.device, same_draws: bool, outcome: Outcome)
         return
     values = case.name not in reasons.UNINITIALISED and (same_draws or not drew)
     precise = functools.cache(lambda: _on_cpu(case, double=True))
-    if message := compare.difference(actual, expected, precise, values):
+    message = compare.difference(actual, expected, precise, values)
+    if message and case.form == "out" and (defined := _on_cpu(replace(case, by_copy=True))):
+        message = compare.difference(actual, defined, precise, values) and message
+    if message:
         fail("wrong", message)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from opshim.conformance.results import Outcome, Plan
 
@@ -16,6 +17,14 @@ NOT_DENSE = dict.fromkeys(
 UNINITIALISED = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 )
+
+
+def unspecified_results(op: Any, args: Any) -> set[int]:
+    """The positions of results that a kernel may fill as it likes, or leave out."""
+    mask = args[-1] if args and isinstance(args[-1], list) else []
+    if "backward" in op.name() and mask and all(isinstance(flag, bool) for flag in mask):
+        return {i for i, wanted in enumerate(mask) if not wanted}
+    return set()
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,16 @@ class Plan:
     device: str | None = None
     dtypes: list[str] = field(default_factory=lambda: ["float32"])
     patterns: list[str] = field(default_factory=list)
+    #: Compare the decompositions with the CPU's kernels, on the CPU and with no device.
+    decompositions: bool = False
     patched: bool = True
     patch_options: dict[str, Any] = field(default_factory=dict)
     forms: list[str] = field(default_factory=lambda: ["value", "grad", "inplace", "out"])
     layouts: list[str] = field(default_factory=lambda: list(LAYOUTS))
     special: bool = False
     samples: int | None = None
+    #: Samples with a tensor of more elements than this are left out.
+    largest: int | None = None
     slice: int | None = None
     seed: int = 0
 

@@ -56,7 +56,7 @@ def select(plan: Plan) -> list[tuple[str, str]]:
         (name, dtype)
         for dtype in plan.dtypes
         for name, entry in sorted(entries.items())
-        if dtype_named(dtype) in entry.supported_dtypes("cpu")
+        if (dtype_named(dtype) in entry.supported_dtypes("cpu") or plan.decompositions)
         and (not plan.patterns or any(fnmatch.fnmatchcase(name, p) for p in plan.patterns))
     ]
     return _some(chosen, plan.slice, str(plan.seed))
@@ -87,6 +87,8 @@ def samples_of(entry: Entry, dtype: torch.dtype, plan: Plan) -> list[Sample]:
         for i, s in enumerate(made)
     ]
     samples = [s for s in samples if all(x.layout == torch.strided for x in tensors_in(s))]
+    if largest := plan.largest:
+        samples = [s for s in samples if all(x.numel() <= largest for x in tensors_in(s))]
     samples = _some(samples, plan.samples, f"{plan.seed} {entry.name}")
     return [_with_special_values(s) for s in samples] if plan.special else samples
 

@@ -16,7 +16,7 @@ import torch
 
 import opshim
 from opshim._torch.opinfo import database
-from opshim.conformance import cases, samples
+from opshim.conformance import cases, samples, shadow
 from opshim.conformance.results import Outcome, Plan
 from opshim.errors import OpshimError
 
@@ -30,6 +30,8 @@ class Checker:
         self._faults: list[dict[str, Any]] = []
 
     def check(self, entry: str, dtype: str, **options: Any) -> Outcome:
+        if self.plan.decompositions:
+            return shadow.check_entry(entry, dtype, self.plan, **options)
         same_draws = self.plan.emulate is not None
         outcome = cases.check_entry(entry, dtype, self.device, self.plan, same_draws, **options)
         if self.session is not None:

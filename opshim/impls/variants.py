@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import tensors_in
+from opshim._torch.arguments import map_tensors, memory_id, tensors_in
 from opshim._torch.ops import Op, overloads
 from opshim._torch.schema import describe
 from opshim.errors import Declined
+from opshim.impls import transfer
 
 Function = Callable[..., Any]
 
@@ -62,16 +63,27 @@ def adapt(op: Op, function: Function) -> Function:
         raise ValueError(f"{op.name()} has no functional form")
     is_factory = "device" in describe(functional).names and "device" not in schema.names
     # Elsewhere the target's dtype decides how the op computes, so a cast afterwards would differ.
-    casts = torch.Tag.pointwise in functional.tags or not schema.outs
+    pointwise = torch.Tag.pointwise in functional.tags
+    # A structured in-place op arrives here as its `out=` form, with `out` being its first argument.
+    base = functional.name().partition(".")[0]
+    overwritable = None if pointwise else int(not schema.outs or bool(overloads(f"{base}_")))
 
     def adapted(*args: Any, **kwargs: Any) -> Any:
-        targets = [kwargs.pop(name) for name in schema.outs] or [args[0]]
+        outs = {name: kwargs.pop(name) for name in schema.outs}
+        targets = list(outs.values()) or [args[0]]
+        if isinstance(targets[0], Tensor):
+            _check_overlap(targets, tensors_in(args), overwritable)
         if is_factory:
             kwargs.update(dtype=targets[0].dtype, device=targets[0].device)
         results = function(*args, **kwargs)
         pairs = list(zip(tensors_in(targets), tensors_in([results]), strict=True))
         for target, result in pairs:
-            _check(target, result, casts, resizes=bool(schema.outs))
+            if target.dtype != result.dtype:
+                if not pointwise:
+                    raise Declined(f"its {result.dtype} result does not suit {target.dtype}")
+                rehearse(op, args, {**kwargs, **outs})
+            if target.shape != result.shape and not outs:
+                raise Declined("its result has another shape than the tensor to write to")
         for target, result in pairs:
             if target.shape != result.shape:
                 target.resize_(result.shape)
@@ -83,9 +95,30 @@ def adapt(op: Op, function: Function) -> Function:
     return adapted
 
 
-def _check(target: Tensor, result: Tensor, casts: bool, resizes: bool) -> None:
-    """Leave whatever is unusual to the CPU's kernel, which knows the right result or error."""
-    if target.dtype != result.dtype and not (casts and torch.can_cast(result.dtype, target.dtype)):
-        raise Declined(f"its {result.dtype} result does not suit a {target.dtype} tensor")
-    if target.shape != result.shape and not resizes:
-        raise Declined("its result has another shape than the tensor to write to")
+def _check_overlap(targets: list[Tensor], inputs: list[Tensor], overwritable: int | None) -> None:
+    """Leave to the CPU's kernel, which mostly refuses them, the writes that reach into an input.
+
+    The first `overwritable` inputs, or all of them, may be the very tensor that is written.
+    """
+    for target in targets:
+        memory = memory_id(target)
+        for position, other in enumerate(inputs):
+            if other is target or memory_id(other) == memory:
+                same = transfer.place_of(other) == transfer.place_of(target)
+                if same and (overwritable is None or position < overwritable):
+                    continue
+                dense = transfer.is_dense(target) and transfer.is_dense(other)
+                if (same or dense) and transfer.overlapping([target, other]):
+                    raise Declined("it would write over one of its inputs")
+
+
+def rehearse(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A pointwise op on one made-up element, to learn which types and settings the CPU refuses."""
+
+    def stand_in(x: Tensor) -> Tensor:
+        return torch.ones((1,) * min(x.dim(), 1), dtype=x.dtype, device="cpu")
+
+    try:
+        return op(*map_tensors(stand_in, args), **map_tensors(stand_in, kwargs))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise Declined(f"the CPU refuses such arguments: {error}") from None

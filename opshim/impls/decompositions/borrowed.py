@@ -1,6 +1,8 @@
 """The part of torch's decomposition table that can stand in for a kernel.
 
-torch writes these for its compiler, which tolerates differences that opshim does not.
+torch writes these for its compiler, which tolerates differences that opshim does not, and many
+only call the same op again. So an entry is used only once it is listed here, and the shared test
+then holds it to the CPU's results on every supported release of torch.
 """
 
 from __future__ import annotations
@@ -8,39 +10,42 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from opshim._torch import decomp
 from opshim._torch.ops import Op
-from opshim._torch.schema import describe
+from opshim.impls.decompositions.common import floating, real
 
-_LEFT_OUT = {
-    "it is memory or metadata, which every other op is built on": """
-        _to_copy clone empty_like empty_strided new_empty new_empty_strided fill zero item
-        lift lift_fresh detach resize_as is_same_size sym_numel _unsafe_view _reshape_alias
-    """,
-    "it is the same op again, under a prim's name": """
-        acos acosh asin asinh atan atan2 atanh add sub mul div bitwise_and bitwise_or bitwise_xor
-        bitwise_not bitwise_left_shift bitwise_right_shift cat ceil cos cosh digamma eq erf erfc
-        erfinv exp exp2 expm1 floor fmax fmin fmod frexp gcd ge gt hypot i0 igamma igammac le
-        lgamma log log10 log1p log2 lt maximum minimum ne neg nextafter reciprocal remainder round
-        rsqrt sign signbit sin sinh sqrt tan tanh trunc where abs amax amin flip prod
-        special_bessel_j0 special_bessel_j1 special_erfcx special_i0e special_i1 special_i1e
-        special_ndtri special_spherical_bessel_j0 special_zeta conj_physical
-    """,
-    "it takes memory quadratic in the length": "cumsum cumprod",
+# A name without an overload covers all the functional ones.
+_FOR_FLOATS = """
+    _addmm_activation _log_softmax _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward
+    _softmax _softmax_backward_data addcdiv addmm addmv baddbmm batch_norm_backward
+    binary_cross_entropy_backward col2im elu elu_backward embedding_dense_backward frac gelu
+    gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward hardtanh_backward huber_loss huber_loss_backward im2col leaky_relu
+    leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logaddexp
+    logaddexp2 logit_backward mish mish_backward mse_loss mse_loss_backward
+    native_batch_norm_backward native_dropout_backward native_group_norm_backward
+    native_layer_norm native_layer_norm_backward nll_loss2d_backward nll_loss_backward renorm
+    sigmoid_backward silu silu_backward smooth_l1_loss smooth_l1_loss_backward softplus
+    softplus_backward softshrink tanh_backward threshold_backward
+"""
+_FOR_REAL_NUMBERS = """
+    addcmul all any channel_shuffle clamp clamp_max clamp_min copysign.Tensor
+    count_nonzero.dim_IntList hardtanh heaviside isnan logical_and logical_not logical_or
+    logical_xor linalg_vector_norm logit mean.dim
+    mvlgamma nan_to_num relu sgn sigmoid sinc special_entr special_xlog1py
+    threshold tril triu xlogy.Tensor
+"""
+_GATES = {
+    **dict.fromkeys(_FOR_FLOATS.split(), floating),
+    **dict.fromkeys(_FOR_REAL_NUMBERS.split(), real),
 }
-LEFT_OUT = {name: reason for reason, names in _LEFT_OUT.items() for name in names.split()}
 
 
 def find(op: Op) -> Callable[..., Any] | None:
-    """torch's decomposition of a functional op, unless it is left out.
-
-    A random op is never decomposed: a seeded run must draw the numbers that the CPU would.
-    """
-    name = op.name()
-    if name.removeprefix("aten::").partition(".")[0] in LEFT_OUT:
+    """torch's decomposition of a functional op, if it is listed and this torch has it."""
+    name = op.name().removeprefix("aten::")
+    gate = _GATES.get(name) or _GATES.get(name.partition(".")[0])
+    if gate is None or decomp.writes(op):
         return None
-    if op._schema.is_mutable or describe(op).is_view or torch.Tag.nondeterministic_seeded in op.tags:
-        return None
-    return decomp.torch_decomposition(name)
+    function = decomp.torch_decomposition(op.name())
+    return None if function is None else gate(function)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from opshim._torch.arguments import tensors_in
 from opshim.errors import Declined
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,6 +24,16 @@ def need(condition: object, what: str) -> None:
     """Declines the call unless the condition holds. The CPU then serves it, or raises its error."""
     if not condition:
         raise Declined(f"the decomposition needs {what}")
+
+
+def need_all(condition: Tensor, what: str) -> None:
+    """`need` for a condition on the data. It waits for the device, and reads one flag from it."""
+    need(not condition.numel() or condition.all().item(), what)
+
+
+def need_within(index: Tensor, low: int, high: int) -> None:
+    """The CPU refuses an index out of range, where a device may wrap it or write astray."""
+    need_all((index >= low) & (index < high), "indices in range")
 
 
 def widen(value: Any) -> Any:
@@ -50,6 +61,29 @@ def floating(function: F) -> F:
         if dtype not in HALVES:
             return function(*args, **kwargs)
         return _narrow(function(*map(widen, args), **kwargs), dtype)
+
+    return cast(F, run)
+
+
+def full_precision(function: F) -> F:
+    """`floating`, for an op that the CPU refuses in half precision."""
+    checked = floating(function)
+
+    @functools.wraps(function)
+    def run(first: Tensor, *args: Any, **kwargs: Any) -> Any:
+        need(first.dtype not in HALVES, "single or double precision")
+        return checked(first, *args, **kwargs)
+
+    return cast(F, run)
+
+
+def real(function: F) -> F:
+    """For arguments of any type but a complex one."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        need(not any(x.is_complex() for x in tensors_in(args)), "real numbers")
+        return function(*args, **kwargs)
 
     return cast(F, run)
 
@@ -111,6 +145,36 @@ def along(vector: Tensor, dim: int, rank: int) -> Tensor:
 def positions(x: Tensor, dim: int) -> Tensor:
     """0, 1, 2... along one dimension of `x`, shaped to broadcast against it."""
     return along(torch.arange(x.shape[dim], device=x.device), dim, x.dim())
+
+
+def reduced_dims(dims: int | Sequence[int] | None, rank: int) -> list[int]:
+    """A reduction's `dim` argument as a list, counted from the front. Nothing means all."""
+    listed = [wrap(dim, rank) for dim in ([dims] if isinstance(dims, int) else dims or ())]
+    need(len(set(listed)) == len(listed), "each dimension once")
+    return listed or list(range(rank))
+
+
+def resized(shape: Sequence[int], dim: int, length: int) -> list[int]:
+    return [*shape[:dim], length, *shape[dim + 1 :]]
+
+
+def reverse_order(x: Tensor) -> Tensor:
+    """An exact map that turns the least value into the greatest, and undoes itself."""
+    return -x if x.is_floating_point() else ~x
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """The sum of `coefficients[k] * x ** k`."""
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def spread(values: Tensor, dim: int, index: Tensor, length: int) -> Tensor:
+    """The transpose of `index_select`: each slice is added to the place that it came from."""
+    zeros = values.new_zeros(resized(values.shape, dim, length))
+    return zeros.scatter_add(dim, along(index, dim, values.dim()).expand_as(values), values)
 
 
 def per_dim(values: int | Sequence[int], count: int) -> list[int]:

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from opshim._torch import decomp
+from opshim._torch.arguments import memory_id, tensors_in, with_tensors_for_numbers
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.impls import variants
 from opshim.impls.decompositions import borrowed
+from opshim.impls.decompositions.common import need
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -62,28 +64,27 @@ def find(op: Op) -> list[Function]:
 
 
 def written_for(op: Op) -> list[Function]:
-    """The decompositions of this very overload. Ours come first: torch's has a flaw or is costly."""
+    """The decompositions of this very overload: opshim's own, then torch's."""
     functions = list(own().get(op.name(), ()))
     theirs = borrowed.find(op)
     if theirs is not None:
         functions.append(theirs)
-    if describe(op).is_view or op._schema.is_mutable:
+    if describe(op).is_view or decomp.writes(op):
         return functions
-    return [_like_a_kernel(function) for function in functions]
+    return [_like_a_kernel(op, function) for function in functions]
 
 
-def _like_a_kernel(function: Function) -> Function:
+def _like_a_kernel(op: Op, function: Function) -> Function:
     """Gives results what callers expect of a kernel's: memory of their own, in a usual layout."""
+    pointwise = torch.Tag.pointwise in op.tags
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
+        args = with_tensors_for_numbers(op, args)
+        model = variants.rehearse(op, args, kwargs) if pointwise else None
         result = function(*args, **kwargs)
-        seen = [
-            item
-            for argument in (*args, *kwargs.values())
-            for item in (argument if isinstance(argument, (list, tuple)) else (argument,))
-            if isinstance(item, Tensor)
-        ]
+        need(not isinstance(model, Tensor) or model.dtype == result.dtype, "the CPU's type rules")
+        seen = tensors_in((*args, *kwargs.values()))
         if isinstance(result, (list, tuple)):
             settled = [_settle(item, seen) for item in result]
             return settled if isinstance(result, list) else tuple(settled)
@@ -97,7 +98,7 @@ def _settle(result: Any, seen: list[Tensor]) -> Any:
         return result
     if not result.is_contiguous() and not _keeps_a_layout(result, seen):
         result = result.contiguous()
-    elif any(decomp.shares_memory(result, other) for other in seen):
+    elif any(memory_id(result) == memory_id(other) for other in seen):
         result = result.clone()
     seen.append(result)
     return result

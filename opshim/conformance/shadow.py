@@ -1,0 +1,153 @@
+"""Holds every decomposition to the CPU's kernel, on the CPU, so on any release of torch.
+
+A device only ever runs the decompositions that it needs. Here each op that a sample reaches is run
+once by its kernel and once by each of its decompositions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
+from opshim._torch.dispatcher import composite_kernel, has_kernel
+from opshim._torch.modes import Mode, honour_lazy_bits
+from opshim._torch.opinfo import database
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim.conformance import cases, compare, reasons, samples
+from opshim.conformance.results import Failure, Outcome, Plan
+from opshim.errors import Declined
+from opshim.impls import decompositions, variants
+
+Function = Callable[..., Any]
+_CPU = torch.device("cpu")
+
+
+class Shadow(Mode):
+    """While it is active, `problems` collects (kind, message), and `served` the ops compared."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.problems: list[tuple[str, str]] = []
+        self.served: set[str] = set()
+        self.declined: set[str] = set()
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        honour_lazy_bits()
+        kwargs = kwargs or {}
+        args = with_tensors_for_numbers(op, args)
+        tensors = tensors_in((*args, *kwargs.values()))
+        if not all(x.is_cpu and x.layout == torch.strided for x in tensors):
+            return op(*args, **kwargs)
+        if decompositions.find(op):
+            self.compare(op, args, kwargs)
+        if tensors and _hides_kernels(op):
+            with self:
+                return composite_kernel(op)(*args, **kwargs)  # type: ignore[misc]
+        return op(*args, **kwargs)
+
+    def compare(self, op: Op, args: Any, kwargs: Any) -> None:
+        def reference(double: bool) -> compare.Labelled | None:
+            try:
+                return _observe(op, op, args, kwargs, double)
+            except Exception:
+                return None
+
+        expected, precise = reference(False), functools.cache(lambda: reference(True))
+        functional = variants.functional_of(op)
+        names = {op.name(), (functional or op).name()}
+        for function in decompositions.find(op):
+            try:
+                actual = _observe(op, function, args, kwargs)
+            except Declined:
+                self.declined |= names if expected is not None else set()
+                continue
+            except Exception as error:
+                if expected is not None:
+                    self.problems.append(("raised", f"{op.name()}: {error!r}"))
+                continue
+            self.served |= names
+            if expected is None:
+                self.problems.append(("wrong", f"{op.name()}: accepts what the CPU refuses"))
+            elif message := compare.difference(actual, expected, precise) or _layout(
+                actual, expected
+            ):
+                self.problems.append(("wrong", f"{op.name()}: {message}"))
+
+
+@functools.cache
+def _hides_kernels(op: Op) -> bool:
+    """Whether the op is a composite that may call kernels which a mode would otherwise not see."""
+    words = ("cum", "index_put", "embedding", "pool", "unique")
+    is_composite = composite_kernel(op) is not None and not has_kernel(op.name(), "CPU")
+    return is_composite and not describe(op).is_view and any(word in op.name() for word in words)
+
+
+def _observe(op: Op, function: Function, args: Any, kwargs: Any, double: bool = False) -> Any:
+    """A call on copies of its arguments: its results, and those copies afterwards."""
+    placer = samples.Placer(_CPU, "given", cases.DOUBLE if double else {})
+    args, kwargs = map_tensors(placer.tensor, (args, kwargs))
+    with torch.random.fork_rng(devices=[]) if describe(op).is_random else contextlib.nullcontext():
+        result = function(*args, **kwargs)
+    seen = cases.labelled("result", result)
+    unspecified = reasons.unspecified_results(op, args)
+    seen = [item for i, item in enumerate(seen) if i not in unspecified]
+    return seen + cases.labelled("argument", tensors_in((*args, *kwargs.values())))
+
+
+def _layout(actual: compare.Labelled, expected: compare.Labelled) -> str | None:
+    """A caller may `view` what the CPU returns contiguous."""
+    for (label, got), (_, want) in zip(actual, expected, strict=True):
+        if isinstance(want, Tensor) and want.is_contiguous() and not got.is_contiguous():
+            return f"{label} is not contiguous"
+    return None
+
+
+def check_entry(
+    name: str,
+    dtype: str,
+    plan: Plan,
+    announce: Callable[[cases.Case], None] = lambda case: None,
+    shadow: Shadow | None = None,
+) -> Outcome:
+    """Checks the decompositions of every op that one entry's samples reach."""
+    outcome, started, shadow = (
+        Outcome(name, dtype, "passed"),
+        time.perf_counter(),
+        shadow or Shadow(),
+    )
+    found: list[cases.Case] = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # The samples of a dtype that the CPU refuses are wanted too, where they can be made.
+        with contextlib.suppress(Exception):
+            found += cases.cases_of(name, samples.dtype_named(dtype), plan)
+        if "errors" in plan.forms:
+            refused = samples.refused_samples(database()[name])
+            found += [cases.Case(name, sample, "errors", "given") for sample in refused]
+        for case in found:
+            announce(case)
+            with contextlib.suppress(Exception):
+                case.run(_CPU, within=shadow)
+            where = (case.form, case.layout, case.sample.index)
+            outcome.cases += 1
+            outcome.failures += [
+                Failure(*where, kind, message[:300], str(case.sample))
+                for kind, message in shadow.problems
+            ]
+            shadow.problems.clear()
+    outcome.routes = {"decomposition": sorted(shadow.served), "cpu": sorted(shadow.declined)}
+    if outcome.failures:
+        outcome.status = "failed"
+    elif not shadow.served and not shadow.declined:
+        outcome.status, outcome.reason = "skipped", "it reaches no op that has a decomposition"
+    outcome.seconds = round(time.perf_counter() - started, 3)
+    return outcome

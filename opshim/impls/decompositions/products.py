@@ -1,0 +1,57 @@
+"""Products of vectors and matrices, and distances between rows."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from opshim.impls.decompositions.common import INF, floating, need, pick, wrap
+from opshim.impls.decompositions.registry import decomposes
+
+#: The most differences between rows that are held at once.
+_MOST_DIFFERENCES = 1 << 24
+
+
+@decomposes("dot", "vdot")
+@floating
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    need(a.dim() == 1 and a.shape == b.shape and a.dtype == b.dtype, "two vectors alike")
+    return (a * b).sum()
+
+
+@decomposes("addbmm")
+@floating
+def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    need(a.dim() == b.dim() == 3 and a.shape[::2] == b.shape[:2], "two matching batches")
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposes("linalg_cross")
+@floating
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    need(a.dim() == b.dim() > 0 and a.dtype == b.dtype, "two tensors alike")
+    dim = wrap(dim, a.dim())
+    need(a.shape[dim] == b.shape[dim] == 3, "vectors of three")
+    u, v = a.unbind(dim), b.unbind(dim)
+    return torch.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], dim)
+
+
+@decomposes("_cdist_backward")
+@floating
+def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+    need(grad.numel() and a.numel(), "rows to compare")
+    if not p:
+        return a.new_zeros(*grad.shape[:-1], a.shape[-1])
+    rows = max(_MOST_DIFFERENCES * grad.shape[-2] // max(grad.numel() * a.shape[-1], 1), 1)
+    parts = []
+    for pull, some, far in zip(*(x.split(rows, -2) for x in (grad, a, distances)), strict=True):
+        apart, far = some.unsqueeze(-2) - b.unsqueeze(-3), far.unsqueeze(-1)
+        if p == 1:
+            slope = apart.sign()
+        elif p == INF:
+            slope = pick(apart.abs() == far, apart.sign(), 0)
+        else:
+            slope = apart / far if p == 2 else apart.sign() * (apart.abs() / far).pow(p - 1)
+            slope = pick((far == 0) | (apart == 0), 0, slope)
+        parts.append((slope * pull.unsqueeze(-1)).sum(-2))
+    return torch.cat(parts, -2)

@@ -1,0 +1,122 @@
+"""Sums, extremes and moments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim.impls.decompositions.common import (
+    aten,
+    floating,
+    need,
+    pick,
+    real,
+    reduced_dims,
+    reverse_order,
+)
+from opshim.impls.decompositions.registry import decomposes
+
+Dims = Sequence[int] | None
+
+
+@decomposes("amin")
+@real
+def amin(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+    return reverse_order(reverse_order(x).amax(dim, keepdim))
+
+
+@decomposes("amax")
+@real
+def amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+    need(dim or x.numel(), "an element")
+    for each in sorted(reduced_dims(dim, x.dim()), reverse=True):
+        x = x.max(each, keepdim).values
+    return x
+
+
+@decomposes("max")
+@real
+def greatest(x: Tensor) -> Tensor:
+    return x.amax()
+
+
+@decomposes("min")
+@real
+def least(x: Tensor) -> Tensor:
+    return x.amin()
+
+
+@decomposes("aminmax")
+@real
+def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    dims = () if dim is None else (dim,)
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+@decomposes("nansum")
+@real
+def nansum(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    need(dtype is None or not (dtype.is_complex or dtype == torch.bool), "a real result")
+    numbers = pick(x != x, 0, x) if x.is_floating_point() else x
+    return numbers.sum(dim, keepdim, dtype=dtype)
+
+
+@decomposes("sum.dim_IntList")
+def sum_of_narrow_integers(
+    x: Tensor, dim: Dims, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    need(x.dtype in (torch.bool, torch.uint8, torch.int8, torch.int16), "narrow integers")
+    need(dtype in (None, torch.int64), "an int64 result")
+    return x.long().sum(dim, keepdim)
+
+
+@decomposes("var_mean.correction")
+@floating
+def var_mean(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    dims = reduced_dims(dim, x.dim())
+    mean = x.mean(dims, keepdim=True)
+    count = x.numel() // max(mean.numel(), 1)
+    freedom = max(count - (1 if correction is None else correction), 0)
+    deviation = x - mean
+    # The mean's own rounding error would count as spread when the data lie far from zero.
+    deviation = deviation - deviation.mean(dims, keepdim=True)
+    variance = (deviation * deviation).sum(dims, keepdim) / freedom
+    return variance, mean.reshape(variance.shape)
+
+
+@decomposes("var.correction")
+def var(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
+    return var_mean(x, dim, **options)[0]
+
+
+@decomposes("std.correction")
+@floating
+def std(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
+    return aten.var.correction(x, dim, **options).sqrt()
+
+
+@decomposes("std_mean.correction")
+@floating
+def std_mean(x: Tensor, dim: Dims = None, **options: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(x, dim, **options)
+    return variance.sqrt(), mean
+
+
+@decomposes("norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
+@real
+def norm(
+    x: Tensor, p: float | None, dim: Sequence[int], keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    return torch.linalg.vector_norm(x, 2 if p is None else p, dim or None, keepdim, dtype=dtype)
+
+
+@decomposes("trace")
+@real
+def trace(x: Tensor) -> Tensor:
+    need(x.dim() == 2 and x.dtype in (torch.float32, torch.float64, torch.int64), "a usual matrix")
+    return x.diagonal().sum()
