@@ -27,6 +27,10 @@ COMMANDS = {
 }
 
 _EPILOG = """\
+to start:
+  opshim explain error.txt    if you have an error from a backend
+  opshim audit train.py       if you have a script
+
 exit status:
   0  done                  1  the script failed, or a gap went unserved
   2  wrong usage or input  3  native coverage is below --fail-under

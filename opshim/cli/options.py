@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 
 from opshim.errors import InputError
 from opshim.files import check_writable
+from opshim.report import Report
 from opshim.report.output import FORMATS, Renderable, format_for
+from opshim.report.view import verdict
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +24,7 @@ def add_device_options(parser: argparse.ArgumentParser, emulate_all: bool = Fals
     group.add_argument(
         "--backend",
         metavar="NAME",
-        help="a device of this machine: directml, vulkan, ocl, mps, xpu, cuda, opencl or opencl:N",
+        help="a device of this machine: directml, vulkan, ocl, webgpu, mps, xpu, cuda, opencl[:N]",
     )
     group.add_argument(
         "--emulate",
@@ -79,6 +81,8 @@ def emit(result: Renderable, args: argparse.Namespace) -> None:
     check_output(args)
     if args.output is not None:
         result.save(args.output, args.format)
+        if isinstance(result, Report):
+            notice(verdict(result)[1])
         notice(f"wrote {args.output}")
         return
     try:

@@ -102,7 +102,7 @@ CAUSES = {
             "fallback",
             "slow, through the CPU",
             "A warning, not an error: the backend has no kernel, so each call copies its tensors "
-            "to the CPU and back. Backends warn only once, so there may be more such ops.",
+            "to the CPU and back. Many backends warn only once, so there may be more.",
         ),
         Cause(
             "named",

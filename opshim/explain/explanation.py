@@ -12,6 +12,7 @@ from opshim.report.document import (
     Code,
     Column,
     Document,
+    Facts,
     Heading,
     Line,
     Paragraph,
@@ -136,7 +137,10 @@ class Explanation(Renderable):
         for (backend, cause), findings in groups.items():
             source = "Not a gap" if cause.name in LOOKALIKES else _BACKENDS.get(backend, backend)
             blocks += [Heading(f"{source}: {cause.title}"), Paragraph(cause.meaning)]
-            blocks += _table(findings)
+            blocks.append(_table(findings))
+        routes = {gap.route for gap in self.gaps if gap.cause.curable}
+        if key := [(route, text) for route, text in _ROUTES.items() if route in routes]:
+            blocks.append(Facts(key))
         for symptom in self.symptoms:
             source = f"{symptom.backend}: " if symptom.backend else ""
             blocks += [Heading(f'{source}"{symptom.words}"'), Paragraph(self._meaning(symptom))]
@@ -176,7 +180,7 @@ class Explanation(Renderable):
         return blocks
 
 
-def _table(findings: list[Finding]) -> list[Block]:
+def _table(findings: list[Finding]) -> Table:
     first = findings[0]
     has_route = first.cause.name not in LOOKALIKES
     columns = [Column("op", "code"), Column("seen", "number")]
@@ -196,10 +200,4 @@ def _table(findings: list[Finding]) -> list[Block]:
             )
         note = " ".join(finding.remarks)
         lines.append(Line(cells, note, [Paragraph(note)] if note else []))
-    routes = {finding.route for finding in findings if finding.cause.curable}
-    key = [
-        Paragraph(f"{route}: {text}.", "muted")
-        for route, text in _ROUTES.items()
-        if route in routes
-    ]
-    return [Table(columns, lines), *key]
+    return Table(columns, lines)

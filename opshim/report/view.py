@@ -1,5 +1,6 @@
 """What a report shows, in every format: the verdict, the gaps, and the rest folded away."""
 
+import os
 from collections import defaultdict
 
 from opshim.report.data import Report, Row
@@ -109,9 +110,18 @@ def _costs(row: Row) -> list[Cell]:
     return [Cell(f"{row.calls:,}", value=row.calls), Cell(duration(row.seconds), value=row.seconds)]
 
 
+def _near(lines: list[str]) -> list[str]:
+    """Source lines, without the folder that the reader is in."""
+    try:
+        here = os.getcwd() + os.sep
+    except OSError:
+        return lines
+    return [line.removeprefix(here) for line in lines]
+
+
 def _gap(row: Row) -> Line:
     forced = row.status == "native" and row.reason in ("", "forced")
-    where = ", ".join(clip(place, 120) for place in row.modules[:1] + row.lines[:1])
+    where = ", ".join(clip(place, 120) for place in row.modules[:1] + _near(row.lines[:1]))
     cells = [
         Cell(row.op),
         Cell(
@@ -133,7 +143,7 @@ def _details(row: Row) -> list[Block]:
         ("Reason", row.reason),
         ("Called by", some([op for op in row.via if op != row.op], 8)),
         ("Modules", some(row.modules, 8) if len(row.modules) > 1 else ""),
-        ("Lines", some(row.lines, 8) if len(row.lines) > 1 else ""),
+        ("Lines", some(_near(row.lines), 8) if len(row.lines) > 1 else ""),
         *(("Arguments", signature) for signature in row.signatures[:3]),
     ]
     shown = [(label, clip(value, 1000)) for label, value in facts if value]
@@ -153,4 +163,6 @@ def _time_by_route(report: Report) -> list[Block]:
         if spent:
             text = f"{duration(spent)} ({percent(spent / total)})"
             bars.append((route, Cell(text, ROUTE_TONES.get(route, "plain"), spent)))
-    return [Chart("Time by route", bars)] if bars else []
+    untimed = any(not row.seconds and not report.is_gap(row) for row in report.ops)
+    title = "Time by route" + (" (native ops are not timed)" if untimed else "")
+    return [Chart(title, bars)] if bars else []

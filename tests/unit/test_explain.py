@@ -199,7 +199,7 @@ def test_an_unknown_name_is_kept_and_the_nearest_suggested(text, nearest):
     [
         (f"Der Operator \u201e{OP}\u201c wird vom DML-Backend nicht unterst\u00fctzt", "directml"),
         (
-            f"MPS \u8bbe\u5907\u5f53\u524d\u672a\u5b9e\u73b0\u8fd0\u7b97\u7b26\u201c{OP}\u201d\u3002",
+            f"MPS \u8bbe\u5907\u672a\u5b9e\u73b0\u8fd0\u7b97\u7b26\u201c{OP}\u201d\u3002",
             "mps",
         ),
         (f"NotImplementedError: Could not run '{OP}' with argu", None),
