@@ -26,7 +26,8 @@ _OPENERS = {
     "webgpu": ("torch_webgpu", '"webgpu"'),
     "opencl": ("opshim", 'opshim.device("opencl")'),
 }
-_LONGEST_LIST = 8
+# Their lists hold any number of like items.
+_OF_ANY_LENGTH = re.compile(r"foreach|_fused_(adam|sgd|adagrad)|::_?(cat|stack)\b")
 
 # Made-up values must still be valid input. These patterns are matched against "op:argument".
 _UNIT_INTERVAL = re.compile(
@@ -158,9 +159,8 @@ class _Call:
 
     def _kept(self, argument: Argument, length: int) -> int:
         """Two of an optimizer's hundreds of tensors show its gap as well as all of them."""
-        if "Tensor" not in argument.type and "number" not in argument.type:
-            return length
-        return 2 if length > _LONGEST_LIST or "Optional" not in argument.type else length
+        holds_data = "Tensor" in argument.type or "number" in argument.type
+        return 2 if holds_data and _OF_ANY_LENGTH.search(self.op.name()) else length
 
     def _variable(self, argument: Argument, tensor: Tensor, name: str) -> str:
         if id(tensor) not in self.names:
@@ -190,7 +190,7 @@ class _Call:
     def _values(self, argument: Argument, tensor: Tensor, shape: list[int]) -> str:
         place = f"{self.op.name().partition('.')[0]}:{argument.name}"
         dtype = "" if tensor.dtype == torch.float32 else f", dtype={tensor.dtype}"
-        if argument.is_out or not tensor.numel():
+        if argument.is_out or argument.name == "is_target" or not tensor.numel():
             return f"torch.zeros({shape}{dtype})"
         if tensor.dtype == torch.bool:
             return f"(torch.rand({shape}) < 0.5)"
@@ -205,6 +205,11 @@ class _Call:
         return f"torch.{'rand' if _UNIT_INTERVAL.search(place) else 'randn'}({shape}{dtype})"
 
     def _integers(self, place: str, shape: list[int], dtype: torch.dtype) -> str:
+        if place.endswith("pivots"):
+            return f"torch.ones({shape}, dtype={dtype})"
+        if place.endswith(":lengths") and "data" in self.arguments:
+            total = self.arguments["data"].shape[len(shape) - 1]
+            return f"((torch.arange({shape[-1]}) == 0).expand({shape}) * {total}).to({dtype})"
         if not _INDICES.search(place):
             return f"torch.randint(1, 9, {shape}, dtype={dtype})"
         if self.status == "wrong" and "ignore_index" in self.arguments:

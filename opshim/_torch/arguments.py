@@ -61,24 +61,32 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
 @cache
-def _strict_tensor_positions(op: Op) -> tuple[int, ...]:
-    if torch._C._should_allow_numbers_as_tensors(op._opname):
+def _strict_tensor_positions(op: Op, everywhere: bool) -> tuple[int, ...]:
+    if not everywhere and torch._C._should_allow_numbers_as_tensors(op._opname):
         return ()
     arguments = describe(op).arguments
     return tuple(i for i, a in enumerate(arguments) if a.type in ("Tensor", "Optional[Tensor]"))
 
 
-def with_tensors_for_numbers(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_tensors_for_numbers(
+    op: Op, args: tuple[Any, ...], everywhere: bool = False
+) -> tuple[Any, ...]:
     """Arguments that `op` accepts back from Python.
 
     C++ wraps a number in a tensor for some ops, and Python receives the bare number, which most
     ops then refuse. A 0-d tensor of the promoted dtype promotes as the number did.
     """
-    for position in _strict_tensor_positions(op):
+    for position in _strict_tensor_positions(op, everywhere):
         if position < len(args) and isinstance(args[position], (int, float, complex)):
             number, others = args[position], tensors_in(args)
             dtype = torch.result_type(others[0], number) if others else None
-            tensor = torch.scalar_tensor(number, dtype=dtype or torch.tensor(number).dtype)
+            # At full width if that promotes alike: 1e-8 must not be rounded to a float16 zero.
+            tensor = torch.scalar_tensor(number, dtype=_WIDEST[type(number)], device="cpu")
+            if not others or torch.result_type(others[0], tensor) != dtype:
+                tensor = tensor.to(dtype or torch.tensor(number).dtype)
             args = (*args[:position], tensor, *args[position + 1 :])
     return args

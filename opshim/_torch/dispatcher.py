@@ -174,7 +174,12 @@ def _reach(op: Op, key: str) -> Kernel:
     if ours := _above_modes.get((op.name(), key)):
         kernel, with_keyset = ours[-1]
         return kernel if with_keyset else lambda _, *args, **kwargs: kernel(*args, **kwargs)
-    call = torch.library.get_kernel(op, key).call_boxed
+    boxed = torch.library.get_kernel(op, key).call_boxed
+
+    def call(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        # Unlike the op itself, its bare kernel takes no number for a tensor, even in `mul`.
+        return boxed(keyset, *with_tensors_for_numbers(op, args, everywhere=True), **kwargs)
+
     return _outside_modes(call) if _is_foreign_python(op.name(), key) else call
 
 
@@ -206,6 +211,7 @@ def _selector(op: Op, key: str, handler: Handler) -> Kernel:
     """
     wanted = getattr(DispatchKey, key)
     is_factory = has_kernel(op.name(), "BackendSelect")
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
 
     def guard(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         below = keyset & _BELOW_BACKEND_SELECT
@@ -218,8 +224,13 @@ def _selector(op: Op, key: str, handler: Handler) -> Kernel:
                     name = ("Sparse" if sparse else "SparseCsr") + name
                 below = below | torch._C.DispatchKeySet(getattr(DispatchKey, name))
         args = with_tensors_for_numbers(op, args)
-        native = partial(op.redispatch, below)
-        if below.highestPriorityTypeId() != wanted:
+        native, target = partial(op.redispatch, below), below.highestPriorityTypeId()
+        if takes_numbers and not all(isinstance(a, torch.Tensor) for a in args[:2]):
+            # A redispatch refuses the number in `x.mul_(0.9)`. A call by key wraps it again.
+            keys = (target.name, DELEGATING, EXPLICIT)
+            found = next((k for k in keys if has_kernel(op.name(), k)), target.name)
+            native = partial(op._op_dk, getattr(DispatchKey, found))
+        if target != wanted:
             return native(*args, **kwargs)
         return handler(native, args, kwargs)
 

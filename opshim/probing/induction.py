@@ -54,6 +54,8 @@ def _rules_of(trials: Sequence[Trial]) -> list[Fault]:
     bad.sort(key=lambda t: (not t.aborts, t.status, sorted(map(_preference, t.traits)), t.reason))
     # A kernel that is right on some values and wrong on others cannot be trusted on any.
     good = [t.traits for t in trials if not any(b.traits <= t.traits for b in bad)]
+    # To be right on nothing at all is no evidence.
+    good = [traits for traits in good if sum(trait.empty is True for trait in traits) < 2]
     rules = []
     while bad:
         seed = bad[0]

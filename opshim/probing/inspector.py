@@ -115,7 +115,7 @@ class Log:
 
     @contextmanager
     def trying(self, op: Op, key: int, args: Args, kwargs: Kwargs) -> Iterator[Callable[..., None]]:
-        """Gives a function that takes a status and the reason for it, or no reason if all is well."""
+        """Gives a function that takes a status and its reason, which is None if all is well."""
         name, traits = op.name(), traits_of(op, args, kwargs)
 
         def verdict(status: str, reason: str | None) -> None:

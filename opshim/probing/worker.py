@@ -44,6 +44,7 @@ def serve(requests: TextIO, replies: TextIO) -> None:
             entry, dtype = json.loads(line)
             if entry not in reasons.NOT_DENSE:
                 for case in cases.cases_of(entry, samples.dtype_named(dtype), plan):
+                    reply(running="null")  # The timeout is for one call, not for the entry.
                     # Whatever a kernel has to answer for is in the log. The rest is invalid input.
                     with contextlib.suppress(Exception):
                         case.run(device)

@@ -24,8 +24,9 @@ _CPU = torch.device("cpu")
 _TRIALS = 4
 _MANY = 8
 # Nothing is rounded inside these, so a jump in the result is never excused by one in the input.
-_EXACT = frozenset(
-    "round floor ceil trunc frac sign sgn heaviside eq ne lt le gt ge copy _to_copy".split()
+_EXACT = (
+    *("round", "floor", "ceil", "trunc", "frac", "sign", "sgn", "heaviside"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "copy", "_to_copy"),
 )
 
 
@@ -65,9 +66,13 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    return torch.equal(a, b) or not ((a != b) & (a == a)).any()
+    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(_bits(a), _bits(b))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """The elements as integers: a NaN then equals itself, and every dtype can be compared."""
+    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8 if tensor.element_size() % 4 else torch.int32)
 
 
 def _flat(value: Any) -> list[Any]:
@@ -106,7 +111,7 @@ class Reference:
     def is_telling(self) -> bool:
         """Whether agreement means much. Many wrong kernels are right on a tensor of zeros."""
         tensors = [value for value in self._expected if isinstance(value, Tensor)]
-        return not self._inputs or any(tensor.any() for tensor in tensors[:1])
+        return not self._inputs or any(_bits(tensor).any() for tensor in tensors[:1])
 
     def _on_host(self, change: Callable[[Tensor], Tensor]) -> tuple[list[Any], dict[str, Any]]:
         hosts = {place: change(tensor) for place, tensor in self._before.items()}
@@ -196,7 +201,7 @@ class Reference:
             return "it is undefined" if expected.numel() else None
         if message := tolerance.form_difference(actual, expected):
             return message
-        if torch.equal(actual, expected):
+        if _identical(actual, expected):
             return None
         allowed = self._tolerance(expected)
         bad = tolerance.outliers(actual, expected, allowed, None)

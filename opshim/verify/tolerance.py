@@ -24,7 +24,7 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def coarsest(dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    """The real floating dtype with the fewest digits among `dtypes`, or float64 if there is none."""
+    """The real floating dtype with the fewest digits among `dtypes`, else float64."""
     real = [dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     return max(real, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 

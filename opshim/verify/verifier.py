@@ -18,6 +18,7 @@ from opshim._torch.ops import Op, lookup
 from opshim.backends.faults import fault_from_call, matches
 from opshim.backends.live import Backend
 from opshim.backends.rules import Fault
+from opshim.errors import KernelError
 from opshim.impls.transfer import meter
 from opshim.reproduction import reproduce
 from opshim.routing import Gap, Router, guards
@@ -170,6 +171,8 @@ class Verifier:
                 if kind is Reference:
                     stack.enter_context(without_autograd_or_autocast())
                 return kind(op, with_tensors_for_numbers(op, args), kwargs)
+        except KernelError:
+            raise  # An earlier op's, which reading the arguments brought to light.
         except Exception:
             return None
 
