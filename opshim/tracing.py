@@ -66,6 +66,9 @@ class Tracer(Mode):
         else:
             if isinstance(first, list):
                 count_versions()
+            elif type(first) is complex and op is torch.ops.aten._conj.default:
+                # Torch 2.4 hands this number over in the backward of `z * 1j`, then refuses it.
+                return torch.tensor(first, dtype=torch.complex128, device="cpu").conj()
             device = accelerator_in(args, kwargs)
         if device is None or (types and _has_subclass(types)):
             return op(*args, **kwargs)

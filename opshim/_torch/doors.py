@@ -1,6 +1,7 @@
 """Kernels that look at a call on one backend and mostly pass it on, on any torch release."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from opshim._torch.arguments import with_tensors_for_numbers
 from opshim._torch.dispatcher import IMPLICIT, Handler, Kernels, has_kernel
 from opshim._torch.ops import Op, lookup
+from opshim.replacing import around
 
 _ELSEWHERE = DispatchKeySet(DispatchKey.AutogradOther)
 
@@ -48,3 +50,11 @@ def above_autograd(kernels: Kernels, op: Op, key: str, handler: Handler) -> None
 def remember_factories() -> None:
     """Call before replacing a factory: `with torch.device(...)` must know the original."""
     torch.utils._device._device_constructors()
+
+
+def print_without_float64(stack: ExitStack, device_type: str) -> None:
+    """Torch picks a number format in float64, which is no gap of the model's."""
+
+    @around(stack, torch._tensor_str, "tensor_totype")
+    def widen(original: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return original(tensor.cpu() if tensor.device.type == device_type else tensor)

@@ -17,6 +17,11 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 set_data = vars(torch._C.TensorBase)["data"].__set__
 
 
+def is_inside_a_mode() -> bool:
+    """Whether a dispatch mode is making the call. Torch then excludes each key above Python."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ZeroTensor)
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 

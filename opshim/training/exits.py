@@ -65,6 +65,8 @@ def install(stack: ExitStack, host: Host) -> None:
         elif "Tensor" in schema.arguments[0].type:
             doors.above_autograd(kernels, op, key, _by_arguments(host, op))
     _from_python(stack, host)
+    if torch.float64 in limits.dtypes:
+        doors.print_without_float64(stack, host.device_type)
 
 
 def _named(prefixes: tuple[str, ...]) -> Iterator[Op]:
@@ -81,6 +83,10 @@ def _always(kernels: Kernels, host: Host, op: Any, keys: Any, dtype: torch.dtype
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         home = accelerator_in(args, kwargs) or host.router.backend.device
+        if describe(op).is_view and torch.is_inference_mode_enabled():
+            # Torch is about to make the result a view, which must be of its base's kind.
+            with torch.inference_mode(args[0].is_inference()), torch.no_grad():
+                return host.run(op, args, kwargs, home, objection)
         return host.run(op, args, kwargs, home, objection)
 
     for key in keys:
@@ -101,6 +107,12 @@ def _sparse(kernels: Kernels, host: Host, key: str) -> None:
 
     for each in (key, "Autograd" + key):
         kernels.override("aten::embedding_sparse_backward", each, dense_gradient)
+    if "aten::embedding_backward" in host.router.backend.kernels():
+        kernels.intercept(
+            aten.embedding_backward.default,
+            key,
+            lambda native, args, _: dense_gradient(*args[:-1]) if args[-1] else native(*args),
+        )
 
 
 def _copier(host: Host) -> Handler:

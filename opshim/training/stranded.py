@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from opshim._torch.arguments import tensors_in
-from opshim._torch.identity import without_subclasses
+from opshim._torch.identity import is_inside_a_mode, without_subclasses
 from opshim._torch.layouts import memory_ids
 from opshim.errors import UnsupportedOpError
 from opshim.routing.state import state
@@ -34,7 +34,8 @@ class Stranded(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         host = _hosts.get(cls.home.type)
-        if host is not None:
+        # A mode works below autograd, where no tensor may change its device.
+        if host is not None and not is_inside_a_mode():
             return host.follow(func, args, kwargs or {}, cls.home)
         with without_subclasses():
             result = func(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+from tests.shared.stranded import *  # noqa: F403
