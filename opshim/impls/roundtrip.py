@@ -26,6 +26,9 @@ _COPIES = frozenset({"aten::copy_", "aten::_copy_from", "aten::clone", "aten::_t
 
 
 def run(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if op.name() == "aten::_copy_from":
+        # The kernel behind `copy_`. The CPU has none, and its schema marks no write.
+        op, args, kwargs = torch.ops.aten.copy_.default, (args[1], args[0]), {}
     schema = describe(op)
     if schema.is_view or schema.is_inplace_view:
         raise Declined("a view must share memory with its base, which a copy cannot")
@@ -71,7 +74,7 @@ class _Trip:
         needed = set(map(id, read))
         for tensor in self.written:
             if id(tensor) not in needed and id(tensor) not in self.hosts:
-                self.hosts[id(tensor)] = _blank(tensor)
+                self.hosts[id(tensor)] = _blank(tensor, schema.is_random)
 
     def _share_memory(self, read: list[Tensor]) -> None:
         """Make the stand-ins overlap as the tensors do, wherever a write could show it."""
@@ -85,10 +88,10 @@ class _Trip:
                     self._copy_together(run)
 
     def _copy_together(self, tensors: list[Tensor]) -> None:
-        first = tensors[0]
-        if all(transfer.place_of(tensor) == transfer.place_of(first) for tensor in tensors):
-            host = transfer.to_host(first, by_span=self.by_span)
-            self.hosts.update((id(tensor), host) for tensor in tensors)
+        views = {transfer.place_of(tensor): tensor for tensor in tensors}
+        if len(views) == 1 or transfer.only_interleave(list(views.values())):
+            hosts = {key: transfer.to_host(t, by_span=self.by_span) for key, t in views.items()}
+            self.hosts.update((id(t), hosts[transfer.place_of(t)]) for t in tensors)
             return
         # The widest dtype's elements line up with those of every other view of this memory.
         widest = max(tensors, key=Tensor.element_size)
@@ -132,9 +135,12 @@ def _on_device(values: list[Any]) -> list[Tensor]:
     return [tensor for tensor in tensors_in(values) if not tensor.is_cpu]
 
 
-def _blank(tensor: Tensor) -> Tensor:
+def _blank(tensor: Tensor, is_drawn: bool) -> Tensor:
     """A stand-in for a tensor that is only written. Overlap is kept, for the CPU to refuse."""
     if transfer.span(tensor) > tensor.numel():
+        # Gaps change what is drawn, but a few `out=` kernels write as if there were none.
+        if is_drawn or 0 in tensor.stride():
+            return transfer.blank_like(tensor)
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
 

@@ -22,6 +22,15 @@ def _copy_and_resize(source: Tensor, target: Tensor) -> Tensor:
     return target.resize_(source.shape).copy_(source)
 
 
+def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    """A copy that a backend gets wrong, as one that neither broadcasts nor tests for zero."""
+    if target.dtype == torch.bool != source.dtype:
+        source = source != 0
+    elif source.shape == target.shape:
+        raise Declined("there is no simpler copy")
+    return target.copy_(source.expand(target.shape))
+
+
 def _is_set_to(tensor: Tensor, other: Tensor) -> bool:
     places = [(memory_id(t), t.storage_offset(), t.shape, t.stride()) for t in (tensor, other)]
     return places[0] == places[1]
@@ -57,6 +66,7 @@ def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
 
 
 _BY_NAME: dict[str, Function] = {
+    "aten::_copy_from": _copy_from,
     "aten::_copy_from_and_resize": _copy_and_resize,
     "aten::is_set_to": _is_set_to,
     "aten::resize_": _resize,

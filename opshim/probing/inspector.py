@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opshim._torch.arguments import map_tensors, tensors_in
@@ -53,7 +52,7 @@ class Inspector(threading.local):
             return native(*args, **kwargs)
         if status is not None:
             with self._own_work():
-                return _on_cpu(op, args, kwargs)
+                return roundtrip.run(op, args, kwargs)
         try:
             with self._own_work():
                 reference = Reference(op, args, kwargs)
@@ -70,7 +69,7 @@ class Inspector(threading.local):
             return result
         with self._own_work():
             reference.restore()
-            return _on_cpu(op, args, kwargs)
+            return roundtrip.run(op, args, kwargs)
 
     def call_above_autograd(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         key = signature(op, args, kwargs) + any(x.requires_grad for x in tensors_in(args))
@@ -166,9 +165,3 @@ def _is_plain_copy(op: Op, args: Args) -> bool:
     a, b = args[:2]
     same = a.dtype == b.dtype and a.shape == b.shape
     return same and a.is_cpu != b.is_cpu and a.is_contiguous() and b.is_contiguous()
-
-
-def _on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if op.name() == "aten::_copy_from":
-        return roundtrip.run(torch.ops.aten.copy_.default, (args[1], args[0]), {})
-    return roundtrip.run(op, args, kwargs)
