@@ -93,6 +93,8 @@ class Diagnosis(Renderable):
                 "For any DirectX 12 GPU: `pip install torch-directml`. It needs Python 3.12 or "
                 "older and replaces torch with 2.4.1, so give it an environment of its own."
             )
+        if not self.facts["torch"]["embeds"]:
+            return
         if not opencl["pyopencl"]:
             yield "For the opencl device: `pip install pyopencl`."
         elif not any(device["kind"] == "GPU" for device in opencl["devices"]):

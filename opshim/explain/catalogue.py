@@ -42,8 +42,10 @@ def _names() -> dict[str, list[str]]:
 
 def _tidy(written: str) -> str:
     name = written.strip(".:")
-    if emphasis := re.match(r"_+(?=aten::)", name, re.IGNORECASE):
-        name = name.removeprefix(emphasis[0]).removesuffix(emphasis[0])
+    if "::__" not in name and "::" in name:
+        name = name.removesuffix("__")  # Markdown's bold
+    if name.startswith("_aten::"):
+        name = name.removesuffix("_")  # and its italics
     name = re.sub(r"^(?:torch\.ops\.)?aten\.", "aten::", name).removesuffix(".default")
     namespace, _, rest = name.rpartition("::")
     if not namespace or namespace.lower().endswith("aten"):

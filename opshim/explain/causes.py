@@ -35,6 +35,14 @@ CAUSES = {
             curable=False,
         ),
         Cause(
+            "not_loaded",
+            "the backend is not loaded",
+            "Every backend has this op, which only allocates memory. So the script named a device "
+            "whose package was never imported, or that this build of torch lacks. `opshim doctor` "
+            "shows what is installed, and `opshim.device()` loads it.",
+            curable=False,
+        ),
+        Cause(
             "broken_fallback",
             "the fallback itself broke",
             "The backend tried to fall back to the CPU, and lacks the op that copies the result "
@@ -48,9 +56,9 @@ CAUSES = {
         ),
         Cause(
             "cpu_tensors",
-            "an accelerator's op was given CPU tensors",
-            "The op has no CPU kernel, and the list of keys shows no backend with gaps. Move its "
-            "inputs to a device that the message lists.",
+            "the op does not take plain CPU tensors",
+            "The op has no CPU kernel, and the list of keys shows no backend with gaps. Give it "
+            "the device or the kind of tensor that the message lists.",
             curable=False,
         ),
         Cause(
@@ -149,6 +157,8 @@ def interpret(sighting: Sighting, op: str) -> tuple[str, Cause]:
         return "cpu", CAUSES["cpu_tensors"]
     if op == "aten::_copy_from_and_resize":
         kind = "broken_fallback"
+    elif kind == "dispatcher" and op in ("aten::empty.memory_format", "aten::empty_strided"):
+        kind = "not_loaded"
     elif backend in ("meta", "xla"):
         kind = "meta" if backend == "meta" else "lowering"
     elif backend == "cuda" and not op.startswith("aten::"):

@@ -20,7 +20,7 @@ _MOST_SUGGESTIONS = 25  # each is a search of every op's name
 
 def findings_in(scan: Scan, backend: str = "") -> list[Finding]:
     """In the order of the log. `backend` is for the messages that name none."""
-    findings = []
+    findings: list[Finding] = []
     for sighting, tally, name in _named(scan):
         source, cause = interpret(sighting, name.op)
         finding = Finding(name.op, source, cause, tally.count, name.written)

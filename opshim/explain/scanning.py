@@ -25,6 +25,8 @@ _MENTION = re.compile(
 # After a name, these show a profiler's row or trace, a schema or a TorchScript graph.
 _NOT_A_COMPLAINT = re.compile(rb"\(|[ |]+[\d.]+ ?(?:%|[mun]?s\b)|', ?'(?:pid|ph|ts|cat)'")
 _NAME = re.compile(rb"(?:\w+::)*[A-Za-z_][\w.]*")
+# In `operator 'aten::a' and 'aten::b'` without its spaces, all but the last name.
+_WORDS_BEFORE = re.compile(rb".*[^:_](?=_*aten::)")
 _LISTED = re.compile(
     rb"\n[ ~]*(?:[-+]|\d+[.)])?[ ~']*((?:[A-Za-z_][\w.]{1,80}[ ~']*(?:,[ ~']*|(?=\n))){1,50})(?=\n)"
 )
@@ -136,6 +138,8 @@ class _Scanner:
         head = form.head.replace(" ", "").encode()
         found = before.lower().rfind(head)
         name = before[found + len(head) :].lstrip(b":") if found >= 0 else b""
+        if words := _WORDS_BEFORE.match(name):
+            name = name[words.end() :]
         if len(name) > 120 or not _NAME.fullmatch(name):
             # The head was cut off or reworded. Only a namespace then shows that a word is an op.
             last = _NAME_BEFORE.search(self._text, left, start)

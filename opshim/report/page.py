@@ -84,7 +84,7 @@ def _table(table: doc.Table) -> str:
     head = "".join(f'<th scope="col" class="{c.kind}">{_text(c.title)}</th>' for c in table.columns)
     rows = []
     for line in table.lines:
-        cells = []
+        cells: list[str] = []
         for column, cell in zip(table.columns, line.cells, strict=True):
             content = _text(cell.text)
             if line.more and not cells:

@@ -87,7 +87,8 @@ def describe(report: Report) -> Document:
 
 
 def environment_facts(report: Report, device: bool = True) -> str:
-    values = {"device": device and report.backend.get("device"), **report.environment}
+    values = dict.fromkeys(("device", "opshim", "torch", "python")) | report.environment
+    values["device"] = device and report.backend.get("device")
     return clip(", ".join(f"{key} {value}" for key, value in values.items() if value), 1000)
 
 

@@ -228,6 +228,27 @@ def test_a_list_of_names_after_a_message(listing):
     assert found(text, "backend") == [(op, "directml") for op in ops]
 
 
+def test_two_names_in_one_sentence():
+    text = (
+        "The operator 'aten::roll' and 'aten::flip' is not currently supported on the DML backend"
+    )
+    assert found(text, "backend", "notes") == [
+        (f"aten::{n}", "directml", []) for n in ("roll", "flip")
+    ]
+
+
+def test_emphasis_is_not_taken_for_an_in_place_op():
+    assert found(dispatcher("__aten::erfinv__")) == ["aten::erfinv"]
+    assert found(dispatcher("__aten::erfinv___")) == ["aten::erfinv_"]
+    assert found(dispatcher("aten::__lshift__")) == ["aten::__lshift__"]
+
+
+def test_a_missing_allocator_means_that_no_backend_is_loaded():
+    op = "aten::empty.memory_format"
+    assert found(dispatcher(op), "cause", "route") == [(op, "not_loaded", "none")]
+    assert found(dispatcher(op, "SparseMPS"), "cause", "route") == [(op, "sparse", "cpu")]
+
+
 def test_xla_lists_several():
     text = "Op(s) not lowered: aten::nonzero, aten::_local_scalar_dense,  Please open an issue."
     assert found(text, "cause") == [
