@@ -34,7 +34,8 @@ def transplant(tensor: Tensor, source: Tensor) -> None:
     attributes, and allows views and graphs of the old data to live on.
     """
     with torch._C.DisableTorchFunction(), torch.inference_mode(False):
-        other = source.detach().requires_grad_(tensor.requires_grad)
+        with torch.inference_mode(source.is_inference()):
+            other = source.detach().requires_grad_(tensor.requires_grad)
         hooks, grad = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks), tensor.grad
         # Autocast's cache holds weak references to weights, and torch refuses to swap those.
         torch.clear_autocast_cache()
