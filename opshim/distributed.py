@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import PurePath
 from typing import Any
 
@@ -15,6 +15,7 @@ from opshim._torch.dispatcher import Kernel, Kernels, has_kernel
 from opshim._torch.modes import without_modes, without_torch_function
 from opshim._torch.ops import Op
 from opshim.impls import transfer
+from opshim.replacing import around
 from opshim.routing import Gap, Router
 
 _GAP = Gap("missing", "the device has no collectives, so gloo carries a copy on the host")
@@ -43,6 +44,36 @@ def install(stack: ExitStack, router: Router) -> None:
             kernels.intercept(op, backend.key, partial(_serve, router, op))
         else:
             kernels.override(op.name(), backend.key, partial(_serve_alone, router, op))
+
+    do_without_pinning = cache(partial(_pretend_to_pin, kernels))
+
+    @around(stack, torch.nn.parallel.DistributedDataParallel, "__init__")
+    def replicate(original: Any, replica: Any, *args: Any, **kwargs: Any) -> None:
+        original(replica, *args, **kwargs)
+        # Its C++ half sends the list of used parameters through pinned memory, which few of these
+        # backends have. The guard slows each CPU allocation, so only such a model gets it.
+        if replica.find_unused_parameters or replica.static_graph:
+            do_without_pinning()
+
+
+def _pretend_to_pin(kernels: Kernels) -> None:
+    """Give plain memory for pinned, and call the newest such block pinned, as torch checks that."""
+    newest = None
+
+    def allocate(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        nonlocal newest
+        made = native(*args, **{**kwargs, "pin_memory": False})
+        if kwargs.get("pin_memory"):
+            newest = made
+        return made
+
+    def is_pinned(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return args[0] is newest or native(*args, **kwargs)
+
+    aten = torch.ops.aten
+    kernels.intercept(aten.empty.memory_format, "CPU", allocate)
+    kernels.intercept(aten.empty_strided.default, "CPU", allocate)
+    kernels.intercept(aten.is_pinned.default, "CPU", is_pinned)
 
 
 def _serve(router: Router, op: Op, native: Kernel, args: tuple[Any, ...], kwargs: Any) -> Any:

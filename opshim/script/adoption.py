@@ -25,9 +25,9 @@ from torch.utils.data import get_worker_info
 from opshim._torch import scripts
 from opshim._torch.arguments import tensors_in
 from opshim._torch.identity import transplant
+from opshim.replacing import around
 from opshim.script.mixing import Mixer, is_in_place
 from opshim.script.redirect import Redirect
-from opshim.replacing import around
 
 
 class State(enum.Enum):
@@ -81,7 +81,7 @@ class Adoption(TorchFunctionMode):
         elif result.grad_fn is not None and not is_in_place(func):
             # Training without modules. Only the result tells computing from a look at the shape.
             weights = [t for t in tensors_in(args) if t.is_cpu and t.is_leaf and t.requires_grad]
-            if weights and self._begin():
+            if weights and self.begin():
                 del result
                 for weight in weights:
                     self._move_in_place(weight)
@@ -95,7 +95,7 @@ class Adoption(TorchFunctionMode):
             self._redirect.listener = None
             self._hooks.close()
 
-    def _begin(self) -> bool:
+    def begin(self) -> bool:
         """Whether to move what the script is about to compute with."""
         if get_worker_info() is not None or _is_building_a_module():
             return False
@@ -110,7 +110,7 @@ class Adoption(TorchFunctionMode):
         weight = next(module.parameters(), None)
         if weight is None:
             return False
-        if weight.is_cpu and self._begin():
+        if weight.is_cpu and self.begin():
             with torch.inference_mode(False):
                 module.to(self._device)
             return True

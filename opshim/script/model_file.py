@@ -2,9 +2,12 @@
 
 import ast
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from functools import reduce
+from importlib import import_module
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,8 +30,7 @@ class UsageError(InputError):
 
 def audit(what: Program, process: Process) -> None:
     inputs = tuple(map(_make_input, what.inputs))
-    name = Path(what.target).stem
-    module = program.execute(what.target, f"{name}_audited" if name in sys.modules else name)
+    module = _import(Path(what.target).resolve())
     model = _named_model(module, what) if what.model else _only_model(module, what.target)
     try:
         inspect.signature(model.forward).bind(*inputs)
@@ -41,6 +43,8 @@ def audit(what: Program, process: Process) -> None:
         pass  # A TorchScript method has no signature to check.
     assert process.limit is not None and process.job.steps is not None
     process.limit.lift()
+    if process.adoption is not None:
+        process.adoption.begin()  # A model written for the CPU may make CPU tensors in forward.
     train(model, inputs, {}, process.device, steps=process.job.steps)
 
 
@@ -52,6 +56,17 @@ def require_inputs(what: Program, process: Process) -> None:
             f"{what.target} defines {', '.join(c.__name__ for c in classes)} but ran nothing on "
             f"the device: give the shape of its input, as in {_EXAMPLE}"
         )
+
+
+def _import(path: Path) -> ModuleType:
+    """The file as a module: as a part of its package, if it is in one."""
+    sys.path.append(os.getcwd())  # It may name its neighbours from the project's root.
+    folders = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    names = [folder.name for folder in reversed(folders)]
+    if folders and all(map(str.isidentifier, [*names, path.stem])) and names[0] not in sys.modules:
+        sys.path.insert(0, str(folders[-1].parent))
+        return import_module(".".join([*names, path.stem]).removesuffix(".__init__"))
+    return program.execute(str(path), f"{path.stem}_" if path.stem in sys.modules else path.stem)
 
 
 def _make_input(spec: InputSpec) -> Tensor:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim.replacing import around, class_like, replace
 from opshim.script.callers import Caller, by_caller, caller_of
 from opshim.script.redirect import Redirect
-from opshim.replacing import around, class_like, replace
 
 # Stand-ins for what few backends report: a card with float16, but no TF32 or flash attention.
 _CAPABILITY = (7, 0)

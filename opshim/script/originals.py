@@ -17,8 +17,10 @@ from typing import Any
 
 from opshim.replacing import around
 
-_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".joblib")
-_CHECKPOINTS += (".npy", ".npz", ".h5", ".onnx", ".tar", ".zip")  # type: ignore[assignment]
+_CHECKPOINTS = (
+    *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".joblib"),
+    *(".npy", ".npz", ".h5", ".onnx", ".tar", ".zip"),
+)
 
 
 def keep_originals(stack: ExitStack, folder: Path) -> None:
@@ -27,11 +29,16 @@ def keep_originals(stack: ExitStack, folder: Path) -> None:
     keeper = _Keeper(folder)
     sys.addaudithook(keeper.on_event)
 
-    # These two write from native code, which Python's audit events do not cover.
+    # These write from native code, which Python's audit events do not cover.
     @around(stack, torch, "save")
     def save(original: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         keeper.keep(f, is_checkpoint=True)
         return original(obj, f, *args, **kwargs)
+
+    @around(stack, torch.jit.RecursiveScriptModule, "save")
+    def save_script(original: Callable[..., Any], module: Any, f: Any, **kwargs: Any) -> Any:
+        keeper.keep(f, is_checkpoint=True)
+        return original(module, f, **kwargs)
 
     if importlib.util.find_spec("safetensors") is not None:
 

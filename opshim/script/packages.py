@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from opshim._torch import scripts
-from opshim.script.redirect import Redirect, add_move_method
 from opshim.replacing import class_like, replace
+from opshim.script.redirect import Redirect, add_move_method
 
 #: Each package, and the device type that importing it adds to torch.
 _DEVICE_TYPES = {

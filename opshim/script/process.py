@@ -7,18 +7,21 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from dataclasses import replace as changed
+from importlib import import_module
 from multiprocessing import process, spawn
 from typing import Any
 
 import torch
 
 import opshim
+from opshim.backends import live
 from opshim.errors import InputError
+from opshim.replacing import around, replace
 from opshim.report import Report, Row
 from opshim.script.job import Job
 from opshim.script.originals import keep_originals
-from opshim.replacing import around, replace
 from opshim.script.steering import steer
 from opshim.script.stopping import StepLimit
 
@@ -37,8 +40,16 @@ class Process:
         atexit.register(stack.close)
         self._session = stack.enter_context(opshim.patch(report=False, **job.options))
         self._start_counting(inherited=None)
+        self._saving = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            # A child would inherit the locks that a save in progress holds, and wait for ever.
+            os.register_at_fork(
+                before=self._saving.acquire,
+                after_in_parent=self._saving.release,
+                after_in_child=self._saving.release,
+            )
 
-        self._adoption = steer(stack, self.device)
+        self.adoption = steer(stack, self.device)
         self._answer_for_opshim()
         self._follow_workers()
         self.limit = None if job.steps is None else StepLimit(stack, job, self._save_last)
@@ -50,7 +61,7 @@ class Process:
     def report(self) -> Report:
         report = self._session.report
         rows = [self._since_fork(row) for row in report.ops]
-        adopted = self._adoption.notes() if self._adoption else []
+        adopted = self.adoption.notes() if self.adoption else []
         return changed(
             report,
             ops=[row for row in rows if row.calls],
@@ -88,19 +99,21 @@ class Process:
 
     def _answer_for_opshim(self) -> None:
         """A script that already uses opshim gets the command's device too."""
+        asked_for = self.job.backend or self.job.emulate
+        if not asked_for and self.device.type == "cpu":
+            return  # The process still has room for whichever device the script opens.
 
         @around(self._stack, opshim, "device")
         def device(original: Callable[..., Any], name: Any = None) -> torch.device:
             return original(name) if str(name) == "cpu" else self.device
 
-        if self.job.backend or self.job.emulate:
+        if asked_for or self.device.type != "emulated":
             replace(self._stack, opshim, "emulate", lambda *args, **kwargs: self.device)
 
     def _start_counting(self, inherited: Report | None) -> None:
         self._pid = os.getpid()
         # The time keeps apart two workers that are given the same process id in turn.
         self._path = self.job.spool / f"{time.time_ns()}-{self._pid}.json"
-        self._saving = threading.RLock()
         self._inherited = {row.key: row for row in inherited.ops} if inherited else {}
 
     def _since_fork(self, row: Row) -> Row:
@@ -121,7 +134,7 @@ class Process:
             while True:
                 time.sleep(_SECONDS_BETWEEN_SAVES)
                 # The script may be adding a row just now, or the job may have ended.
-                with suppress(RuntimeError, InputError):
+                with self._saving, suppress(RuntimeError, InputError):
                     self._save_if_wanted()
                 if self.limit is not None:
                     self.limit.follow_workers(patient=True)
@@ -137,11 +150,12 @@ class Process:
 
     def _follow_workers(self) -> None:
         stack = self._stack
+        packages = [module for module, _ in live.PACKAGES.values() if module in sys.modules]
 
         @around(stack, spawn, "get_preparation_data")
         def prepare(original: Callable[..., Any], name: str) -> dict[str, Any]:
             # A spawned worker unpickles this before it imports the script.
-            return {"opshim": _WorkerSetup(self.job), **original(name)}
+            return {"opshim": _WorkerSetup(self.job, packages), **original(name)}
 
         @around(stack, process.BaseProcess, "_bootstrap")
         def work(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -170,16 +184,20 @@ def _is_data_loader(worker: Any) -> bool:
     return getattr(worker._target, "__module__", "").startswith("torch.utils.data")
 
 
+@dataclass
 class _WorkerSetup:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    job: Job
+    #: The backend's package, which the first process has found safe to import.
+    packages: list[str]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _start_worker, (self._job,)
+        return _start_worker, (self.job, self.packages)
 
 
 _workers: list[Process] = []
 
 
-def _start_worker(job: Job) -> None:
+def _start_worker(job: Job, packages: list[str]) -> None:
+    for package in packages:
+        import_module(package)  # Or each DataLoader worker would try DirectML in a process first.
     _workers.append(Process(job, is_worker=True))

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from opshim._torch import scripts
-from opshim.script.callers import Caller, caller_of
 from opshim.replacing import around, class_like, replace
+from opshim.script.callers import Caller, caller_of
 
 _NAMES_OF_DEVICES = (str, torch.device, int)
 _ACCELERATORS = frozenset(
@@ -70,11 +70,15 @@ def install(stack: ExitStack, redirect: Redirect) -> None:
 
 
 def _factories(stack: ExitStack, redirect: Redirect) -> None:
+    pins = redirect.device.type in ("cuda", "xpu")
+
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def factory(*args: Any, **kwargs: Any) -> Any:
             if "device" in kwargs:
                 kwargs["device"] = redirect(kwargs["device"])
+            if "pin_memory" in kwargs and not pins:
+                del kwargs["pin_memory"]
             return original(*args, **kwargs)
 
         scripts.keep_scriptable(original, factory)
@@ -132,6 +136,12 @@ def add_move_method(stack: ExitStack, redirect: Redirect, name: str) -> None:
 
 def _cuda_methods(stack: ExitStack, redirect: Redirect) -> None:
     add_move_method(stack, redirect, "cuda")
+
+    @around(stack, torch.UntypedStorage, "cuda")
+    def move_storage(_: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
+        # As in `map_location=lambda storage, location: storage.cuda(0)`.
+        return torch.serialization.default_restore_location(storage, str(redirect.device))
+
     truth, kind = Tensor.is_cuda, redirect.device.type
 
     def is_cuda(self: Tensor) -> bool:

@@ -15,12 +15,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any, NoReturn
+from weakref import WeakSet
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from opshim.replacing import around
 from opshim.report.text import count
 from opshim.script.job import Job
-from opshim.replacing import around
 
 INTERRUPTED = 130
 # How long the other ranks get to reach the same step as the first one that stopped.
@@ -32,9 +33,15 @@ class StepLimit:
         self._job, self._save = job, save
         self._steps = 0
         self._noticed: float | None = None
+        self._idle: WeakSet[Optimizer] = WeakSet()
         stack.callback(register_optimizer_step_post_hook(self._count).remove)
         previous = signal.signal(signal.SIGINT, self._interrupt)
         stack.callback(signal.signal, signal.SIGINT, previous)
+
+        @around(stack, Optimizer, "__init__")
+        def meet(original: Callable[..., Any], optimizer: Optimizer, *a: Any, **k: Any) -> None:
+            original(optimizer, *a, **k)
+            self._idle.add(optimizer)
 
         @around(stack, multiprocessing.process.BaseProcess, "join")
         def join(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -58,11 +65,15 @@ class StepLimit:
             self._stop(None, 0)
 
     def _count(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._idle.discard(optimizer)
         if _is_within_a_step(sys._getframe(1)):
             return
         self._steps += 1
         if self._steps == self._job.steps:
-            self._stop(f"The script was stopped after {count(self._steps, 'optimizer step')}.", 0)
+            note = f"The script was stopped after {count(self._steps, 'optimizer step')}."
+            if self._idle:
+                note += f" {count(len(self._idle), 'optimizer')} had taken none: raise --steps."
+            self._stop(note, 0)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         self._stop("The script was interrupted.", INTERRUPTED)

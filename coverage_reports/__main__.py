@@ -1,0 +1,3 @@
+from coverage_reports.generate import main
+
+main()
