@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from tests.opencl.parity import as_on_a_gpu, below, cases, check, normal, special
 
+LOWEST = torch.finfo().min
+
 
 @pytest.fixture(autouse=True)
 def _gpu(device):
@@ -21,7 +23,12 @@ def batch_norm(x, weight, bias):
     sums=(lambda x: [x.sum(0), x.sum(1), x.sum(), x[:, 1:].sum(1)], normal(600, 36)),
     softmax=(lambda x: [x.softmax(1), x[:, :40].softmax(1), x.softmax(0)], normal(13, 2100)),
     layer_norm=(lambda x, w, b: F.layer_norm(x, [96], w, b), normal(21, 96), *[normal(96)] * 2),
-    batch_norm=(batch_norm, normal(5, 3, 64, 60), normal(3), normal(3)),
+    batch_norm=(batch_norm, normal(5, 3, 32, 20), normal(3), normal(3)),
+    long_batch_norm=(batch_norm, normal(5000, 3), normal(3), normal(3)),
+    ctc=(
+        lambda x, y: F.ctc_loss(x.log_softmax(2), y, [90, 80], [40, 3]),
+        *(normal(90, 2, 5), below(5, 2, 40, low=1)),
+    ),
     cross_entropy=(F.cross_entropy, normal(600, 12), below(12, 600)),
     embedding=(lambda w, i: F.embedding(i, w, padding_idx=2), normal(30, 8), below(30, 300)),
     gather=(lambda x, i: x.gather(1, i), normal(3, 10), below(10, 3, 100)),
@@ -30,6 +37,16 @@ def batch_norm(x, weight, bias):
 )
 def test_values_and_gradients(device, case):
     check(device, *case)
+
+
+def test_long_softmax_with_masks_nan_and_infinity(device):
+    def rows():
+        x = torch.randn(7, 2101)
+        x[0, :2000], x[1], x[2], x[3, 5:] = -torch.inf, -torch.inf, LOWEST, LOWEST
+        x[4, 77], x[5, 2100] = torch.inf, torch.nan
+        return x
+
+    check(device, lambda x: [x.softmax(1), x.log_softmax(1)], rows, grad=False)
 
 
 def test_first_extreme_across_work_items(device):

@@ -65,6 +65,8 @@ def test_nan_and_infinity(device, case):
     ties=(lambda x: [*x.max(1), *x.sort(stable=True), *x.mode(1)], below(3, 4, 15)),
     half=(lambda x: [x.sum(1), x.softmax(1)], normal(3, 3000, dtype=torch.float16)),
     bfloat=(lambda x: [x.mean(1), F.layer_norm(x, [300])], normal(3, 300, dtype=torch.bfloat16)),
+    cdist=(lambda x, y: torch.cdist(x, y, 1), normal(2, 3, 4), normal(5, 4)),
+    equal=(lambda x: torch.tensor([x.equal(y) for y in (x + 0, -x, x[0])]), normal(3, 4)),
     large_mean=(lambda x: x.var(1), lambda: torch.randn(2, 5000) + 1e4),
     long_row=(lambda x: x.sum(), lambda: torch.full((300_000,), 0.1)),
     empty=(lambda x: [x.sum(0), x.sum(1), x.mean(0), x.softmax(0), x.cumsum(0)], normal(0, 3)),
@@ -89,6 +91,11 @@ def batch_norms(x, weight, bias):
     return trained, mean, var, F.batch_norm(x, mean.clone(), var.clone(), weight, bias)
 
 
+def ctc(x, labels):
+    lengths = ([12, 9, 3], [4, 0, 4])  # the last sample has too few frames
+    return F.ctc_loss(x.log_softmax(2), labels, *lengths, reduction="none", zero_infinity=True)
+
+
 def channels_last(x):
     return x.contiguous(memory_format=torch.channels_last)
 
@@ -101,6 +108,8 @@ def channels_last(x):
     rms=(lambda x, w: F.rms_norm(x, [7], w), normal(5, 3, 7), normal(7)),
     group=(lambda x, w, b: F.group_norm(x, 2, w, b), normal(3, 6, 4, 5), normal(6), normal(6)),
     batch=(batch_norms, normal(3, 6, 4, 5), normal(6), normal(6)),
+    batch_of_many=(batch_norms, normal(600, 3), normal(3), normal(3)),
+    ctc=(ctc, normal(12, 3, 4), below(4, 3, 4, low=1)),
     batch_channels_last=(
         lambda x, w, b: batch_norms(channels_last(x), w, b),
         *(normal(3, 6, 4, 5), normal(6), normal(6)),
@@ -112,7 +121,7 @@ def test_losses_and_norms(device, case):
 
 def test_a_target_out_of_range_raises(device):
     scores, targets = torch.randn(2, 3).to(device), torch.tensor([0, 3]).to(device)
-    with pytest.raises(IndexError, match="cross_entropy.*index 3 is out of bounds for size 3"):
+    with pytest.raises(IndexError, match=r"cross_entropy.*index 3 is out of bounds for size 3"):
         F.cross_entropy(scores, targets).item()
     assert math.isfinite(F.cross_entropy(scores, targets // 2).item())
 

@@ -43,6 +43,11 @@ def group_size() -> int:
     return 1 if limits().is_cpu else 1 << (limits().group.bit_length() - 1)
 
 
+def is_streamed(points: int) -> bool:
+    """Whether a GPU must read a row this long from memory again for each pass."""
+    return not limits().is_cpu and points > group_size() * _HELD
+
+
 def fold(
     shape: Sequence[int],
     dims: Sequence[int],
@@ -191,8 +196,12 @@ class _Variant(NamedTuple):
         )
         if self.held:
             return self.unrolled(statements)
+        steps = f"point = {start}; point < {stop}; point += lanes"
+        if store:  # backwards, since the end of the row is what the cache still holds
+            last = f"{start} + ({stop} - {start} + lanes - 1) / lanes * lanes - lanes"
+            steps = f"point = {stop} > {start} ? {last} : -1; point >= {start}; point -= lanes"
         return f"""#pragma unroll {self.unroll}
-            for (int point = {start}; point < {stop}; point += lanes) {{
+            for (int {steps}) {{
                 {self.at_point(statements)}
             }}"""
 

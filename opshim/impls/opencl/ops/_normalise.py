@@ -4,6 +4,7 @@ All three compute `(x - mean) * rstd * weight + bias`. They differ in the dimens
 statistics cover and in those that the parameters vary along.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -20,6 +21,7 @@ Triple = tuple[Tensor, Tensor, Tensor]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 NORMAL = "((x - mean) * rstd)"
+OUTPUT = f"out = {NORMAL} * weight + bias;"
 # `drift` and `tilt` are the sums of `grad * weight` and of its product with the normalised input.
 INPUT_GRADIENT = f"out = rstd * (grad * weight - (drift + {NORMAL} * tilt) * share);"
 
@@ -51,38 +53,66 @@ def share_of(count: int) -> float:
     return 1 / max(count, 1)
 
 
-def statistics(rows: Reduction, eps: float) -> list[Tensor]:
-    """The mean, the reciprocal standard deviation and the variance, at full precision."""
-    compute = accumulator(rows.x.dtype)
-    return rows.run(
-        [MOMENTS],
-        "mean = centre; var = spread / seen; rstd = rsqrt(var + eps);",
-        dict.fromkeys(("mean", "rstd", "var"), compute),
-        compute,
-        eps=float(eps),
-    )
+def in_one_launch(rows: Reduction) -> bool:
+    """Whether a work-group gets through a row twice sooner than two more launches would start."""
+    x = rows.x
+    adjacent = any(x.stride(d) == 1 and x.shape[d] > 1 for d in rows.dims)
+    return rows.count <= (1 << 16 if adjacent else 1 << 9)
 
 
 def normalise(
     out: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Argument, bias: Argument
 ) -> None:
-    each(
-        x.shape,
-        f"out = {NORMAL} * weight + bias;",
-        compute=accumulator(x.dtype),
-        out=write(out),
-        x=x,
-        mean=mean,
-        rstd=rstd,
-        weight=weight,
-        bias=bias,
+    operands = {"x": x, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias}
+    each(x.shape, OUTPUT, compute=accumulator(x.dtype), out=write(out), **operands)
+
+
+def standardise(
+    out: Tensor,
+    rows: Reduction,
+    weight: Argument,
+    bias: Argument,
+    eps: float,
+    last: str = "",
+    **for_last: Argument,
+) -> tuple[Tensor, Tensor]:
+    """Normalise by each row's own statistics, and return its `mean` and `rstd` at full precision.
+
+    The C statements `last` see `mean` and `var`, and run only once nothing can be declined.
+    """
+    x, compute = rows.x, accumulator(rows.x.dtype)
+    mean, rstd = empty(rows.kept, compute), empty(rows.kept, compute)
+    moments = MOMENTS._replace(
+        then=f"{MOMENTS.then} const C mean = centre, var = spread / seen, rstd = rsqrt(var + eps);"
     )
+    outer: dict[str, Argument] = {"means": write(mean), "rstds": write(rstd), "eps": float(eps)}
+    save = "means = mean; rstds = rstd;"
+    reduce = functools.partial(fold, x.shape, rows.dims, moments, compute=compute)
+    if in_one_launch(rows):
+        inner = {"x": x, "weight": weight, "bias": bias, "out": write(out)}
+        reduce(inner=inner, outer=outer | for_last, apply=OUTPUT, finish=save + last)
+        return mean, rstd
+    var = empty(rows.kept, compute)
+    reduce(inner={"x": x}, outer=outer | {"vars": write(var)}, finish=f"{save} vars = var;")
+    normalise(out, x, mean, rstd, weight, bias)
+    if last:
+        each(rows.kept, last, compute=compute, mean=mean, var=var, **for_last)
+    return mean, rstd
 
 
 def parameter_gradients(
-    grad: Tensor, x: Tensor, mean: Argument, rstd: Tensor, dims: Sequence[int]
+    grad: Tensor,
+    x: Tensor,
+    mean: Argument,
+    rstd: Tensor,
+    dims: Sequence[int],
+    apply: str = "",
+    **for_apply: Argument,
 ) -> tuple[Tensor, Tensor]:
-    """The sums over `dims` that are the gradients of the weight and the bias, at full precision."""
+    """The sums over `dims` that are the gradients of the weight and the bias, at full precision.
+
+    The C statements `apply` then run at each point, and see the two as `tilt` and `drift`.
+    """
     compute = accumulator(x.dtype)
     shape = [1 if d in dims else n for d, n in enumerate(x.shape)]
     of_weight, of_bias = empty(shape, compute), empty(shape, compute)
@@ -90,8 +120,9 @@ def parameter_gradients(
         x.shape,
         dims,
         sums(tilt=f"grad * {NORMAL}", drift="grad"),
-        inner={"x": x, "grad": grad, "mean": mean, "rstd": rstd},
+        inner={"x": x, "grad": grad, "mean": mean, "rstd": rstd, **for_apply},
         outer={"of_weight": write(of_weight), "of_bias": write(of_bias)},
+        apply=apply,
         finish="of_weight = tilt; of_bias = drift;",
         compute=compute,
     )

@@ -12,16 +12,23 @@ from opshim.impls.opencl.ops._normalise import (
     NORMAL,
     Gradients,
     Triple,
+    in_one_launch,
     masked,
     normalise,
     parameter_dtype,
     parameter_gradients,
     shaped,
     share_of,
-    statistics,
+    standardise,
 )
-from opshim.impls.opencl.ops._operands import update, write
+from opshim.impls.opencl.ops._operands import Argument, broadcast, target, write
 from opshim.impls.opencl.ops.reductions import Reduction
+
+_UPDATE = """
+running_mean_set(0, momentum * mean + (1 - momentum) * running_mean_get(0));
+running_var_set(0, momentum * (var * count / (count - 1)) + (1 - momentum) * running_var_get(0));
+"""
+_GRADIENT = f"out = rstd * weight * (training ? grad - (drift + {NORMAL} * tilt) * share : grad);"
 
 
 def _reciprocal_deviation(var: Tensor, eps: float) -> Tensor:
@@ -59,25 +66,16 @@ def batch_norm(
         normalise(out, x, running_mean.view(rows.kept), rstd, scale, shift)
         return out, empty((0,), dtype), empty((0,), dtype)
 
-    mean, rstd, var = statistics(rows, eps)
-    normalise(out, x, mean, rstd, scale, shift)
-    mean, var = mean.view(-1), var.view(-1)
-    saved = mean.to(dtype), rstd.view(-1).to(dtype)
+    running: dict[str, Argument] = {}
     if running_mean is not None and running_var is not None:
-        # Last, so that a call that is declined part of the way has changed nothing.
-        each(
-            mean.shape,
-            """running_mean = momentum * mean + (1 - momentum) * running_mean;
-            running_var = momentum * (var * count / (count - 1)) + (1 - momentum) * running_var;""",
-            compute=mean.dtype,
-            running_mean=update(running_mean),
-            running_var=update(running_var),
-            mean=mean,
-            var=var,
-            momentum=float(momentum),
-            count=rows.count,
-        )
-    return out, *saved
+        running = {
+            "running_mean": target(running_mean, broadcast(running_mean.view(rows.kept))),
+            "running_var": target(running_var, broadcast(running_var.view(rows.kept))),
+            "momentum": float(momentum),
+            "count": rows.count,
+        }
+    mean, rstd = standardise(out, rows, scale, shift, eps, _UPDATE if running else "", **running)
+    return out, mean.view(-1).to(dtype), rstd.view(-1).to(dtype)
 
 
 @kernel(aten._native_batch_norm_legit.no_stats)
@@ -129,23 +127,16 @@ def batch_norm_backward(
     if not training:
         rstd = _reciprocal_deviation(rstd, eps)
     mean, rstd = along(mean, 1, x.dim()), along(rstd, 1, x.dim())
-    tilt, drift = parameter_gradients(grad, x, mean, rstd, rows.dims)
-    out = None
-    if mask[0]:
-        out = empty_as(x, x.shape)
-        each(
-            x.shape,
-            f"out = rstd * weight * (training ? grad - (drift + {NORMAL} * tilt) * share : grad);",
-            compute=compute,
-            out=write(out),
-            x=x,
-            grad=grad,
-            mean=mean,
-            rstd=rstd,
-            weight=shaped(weight, rows.kept, 1.0),
-            tilt=tilt,
-            drift=drift,
-            share=share_of(rows.count),
-            training=training,
-        )
+    out = empty_as(x, x.shape) if mask[0] else None
+    operands: dict[str, Argument] = {}
+    if out is not None:
+        scale, share = shaped(weight, rows.kept, 1.0), share_of(rows.count)
+        operands = {"out": write(out), "weight": scale, "share": share, "training": training}
+    if operands and in_one_launch(rows):
+        tilt, drift = parameter_gradients(grad, x, mean, rstd, rows.dims, _GRADIENT, **operands)
+    else:
+        tilt, drift = parameter_gradients(grad, x, mean, rstd, rows.dims)
+        if operands:
+            operands.update(x=x, grad=grad, mean=mean, rstd=rstd, tilt=tilt, drift=drift)
+            each(x.shape, _GRADIENT, compute=compute, **operands)
     return masked(mask, out, tilt.view(-1).to(dtype), drift.view(-1).to(dtype))

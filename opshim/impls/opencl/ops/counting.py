@@ -206,3 +206,10 @@ def unique(x: Tensor, ordered: bool = True, inverse: bool = False, counts: bool 
     if inverse:
         runs = torch.empty_like(runs).scatter_(0, order, runs).view(x.shape)
     return values, runs, lengths
+
+
+@kernel(aten._unique.default, replay=False)
+def unique_without_counts(
+    x: Tensor, ordered: bool = True, inverse: bool = False
+) -> tuple[Tensor, Tensor]:
+    return unique(x, ordered, inverse)[:2]

@@ -13,15 +13,15 @@ from opshim.impls.opencl.ops._fold import fold, sums
 from opshim.impls.opencl.ops._normalise import (
     INPUT_GRADIENT,
     NORMAL,
+    OUTPUT,
     Gradients,
     Triple,
     masked,
-    normalise,
     parameter_dtype,
     parameter_gradients,
     shaped,
     share_of,
-    statistics,
+    standardise,
 )
 from opshim.impls.opencl.ops._operands import Argument, write
 from opshim.impls.opencl.ops.reductions import Reduction
@@ -54,7 +54,7 @@ def layer_norm(
             "out": write(out),
         },
         outer={"means": write(mean), "rstds": write(rstd), "count": count, "eps": float(eps)},
-        apply=f"out = {NORMAL} * weight + bias;",
+        apply=OUTPUT,
         finish="means = mean; rstds = rstd;",
         compute=accumulator(x.dtype),
     )
@@ -163,10 +163,9 @@ def group_norm(
     dtype = parameter_dtype(x, [channels], weight, bias)
     out = empty_as(x, x.shape)
     x = _grouped(x, batch, channels, area, groups)
-    mean, rstd, _ = statistics(Reduction(x, (2, 3), True), eps)
     shape = (groups, channels // groups, 1)
     scale, shift = shaped(weight, shape, 1.0), shaped(bias, shape, 0.0)
-    normalise(out.view(x.shape), x, mean, rstd, scale, shift)
+    mean, rstd = standardise(out.view(x.shape), Reduction(x, (2, 3), True), scale, shift, eps)
     return out, mean.view(batch, groups).to(dtype), rstd.view(batch, groups).to(dtype)
 
 

@@ -64,8 +64,10 @@ kernel(aten.tril.default)(partial(_triangle, -1))
 
 @kernel(aten.unfold_backward.default)
 def unfold_backward(grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Tensor:
+    if not shape:
+        return unfold_backward(grad.unsqueeze(0), [1], dim, size, step).view(())
     dim, out = wrap_dim(dim, len(shape)), empty(shape, grad.dtype)
-    expect(shape and step > 0 and 0 <= size <= shape[dim], "windows that fit the input")
+    expect(step > 0 and 0 <= size <= shape[dim], "windows that fit the input")
     count = (shape[dim] - size) // step + 1
     expect(list(grad.shape) == [*resized(shape, dim, count), size], "a gradient for each window")
     each(

@@ -12,6 +12,7 @@ from opshim.impls.opencl.ops._checks import (
     accumulator,
     converted,
     expect,
+    expect_alike,
     expect_floats,
     wrap_dim,
 )
@@ -244,7 +245,9 @@ kernel(aten.var_mean.correction)(partial(_spread, False, True))
 kernel(aten.std_mean.correction)(partial(_spread, True, True))
 
 
-def p_norm(rows: Reduction, order: float, dtype: torch.dtype, of: str, **inner: Argument) -> Tensor:
+def _p_norm(
+    rows: Reduction, order: float, dtype: torch.dtype, of: str, **inner: Argument
+) -> Tensor:
     """The `order`-norm of the C expression `of` along each row."""
     size = f"fabs((C)({of}))"
     if math.isinf(order):
@@ -279,4 +282,21 @@ def vector_norm(
     expect(torch.promote_types(x.dtype, dtype) == dtype, "a dtype that holds the input")
     rows = Reduction(x, dim, keepdim)
     expect(rows.count or 0 <= order < math.inf, "elements, for a norm with no identity")
-    return p_norm(rows, order, dtype, "x")
+    return _p_norm(rows, order, dtype, "x")
+
+
+@kernel(aten._cdist_forward.default)
+def cdist(x: Tensor, y: Tensor, order: float, mode: int | None) -> Tensor:
+    expect_floats(x, y)
+    expect(min(x.dim(), y.dim()) >= 2 and x.shape[-1] == y.shape[-1], "points of one length")
+    expect(order >= 0, "an order that is not negative")
+    x, y = torch.broadcast_tensors(x.unsqueeze(-2), y.unsqueeze(-3))
+    return _p_norm(Reduction(x, -1, False), order, x.dtype, "x - y", y=y)
+
+
+@kernel(aten.equal.default, replay=False)
+def equal(x: Tensor, y: Tensor) -> bool:
+    expect_alike(x, y)
+    if x.shape != y.shape:
+        return False
+    return not Reduction(x, None, False).value(sums(total="x != y"), "total", torch.int64, y=y)

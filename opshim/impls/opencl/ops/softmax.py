@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and logsumexp. Each is one launch that reads its input once."""
+"""Softmax, log-softmax and logsumexp. Each is one launch."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opshim.impls.opencl.api import aten, empty, kernel
 from opshim.impls.opencl.ops._checks import accumulator, expect, expect_floats
-from opshim.impls.opencl.ops._fold import Pass, fold, sums
+from opshim.impls.opencl.ops._fold import Pass, fold, is_streamed, sums
 from opshim.impls.opencl.ops._operands import write
 from opshim.impls.opencl.ops.reductions import Reduction
 
@@ -16,6 +16,24 @@ from opshim.impls.opencl.ops.reductions import Reduction
 _PEAK = Pass(
     (("C", "peak", "-INFINITY"),), "a.peak = fmax(a.peak, (C)x);", "a.peak = fmax(a.peak, b.peak);"
 )
+# Both in one sweep, which rescales the sum at each new peak. A finite start keeps -inf out of it.
+_PEAK_AND_TOTAL = Pass(
+    (("C", "peak", "-FLT_MAX"), ("C", "sum", "0")),
+    """const C ratio = exp(-fabs(x - a.peak));
+    a.sum = x > a.peak ? a.sum * ratio + 1 : a.sum + ratio;
+    a.peak = fmax(a.peak, (C)x);""",
+    """const C top = fmax(a.peak, b.peak);
+    a.sum = a.sum * exp(a.peak - top) + b.sum * exp(b.peak - top);
+    a.peak = top;""",
+    "const C total = isinf(peak) ? NAN : sum;",
+)
+
+
+def _passes(x: Tensor, dim: int, then: str) -> list[Pass]:
+    """Find `peak` and `total`. A row too long for registers is worth reading once less."""
+    if x.dtype != torch.float64 and is_streamed(Reduction(x, dim, True).count):
+        return [_PEAK_AND_TOTAL._replace(then=_PEAK_AND_TOTAL.then + then)]
+    return [_PEAK, sums(then, total="exp(x - peak)")]
 
 
 def _normalise(x: Tensor, dim: int, dtype: torch.dtype, result: str, *passes: Pass) -> Tensor:
@@ -36,8 +54,8 @@ def _normalise(x: Tensor, dim: int, dtype: torch.dtype, result: str, *passes: Pa
 @kernel(aten._softmax.default)
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     dtype = torch.float32 if half_to_float else x.dtype
-    total = sums("const C scale = 1 / total;", total="exp(x - peak)")
-    return _normalise(x, dim, dtype, "exp(x - peak) * scale", _PEAK, total)
+    passes = _passes(x, dim, "const C scale = 1 / total;")
+    return _normalise(x, dim, dtype, "exp(x - peak) * scale", *passes)
 
 
 @kernel(aten._safe_softmax.default)
@@ -52,8 +70,8 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tenso
 @kernel(aten._log_softmax.default)
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     dtype = torch.float32 if half_to_float else x.dtype
-    total = sums("const C scale = log(total);", total="exp(x - peak)")
-    return _normalise(x, dim, dtype, "x - peak - scale", _PEAK, total)
+    passes = _passes(x, dim, "const C scale = log(total);")
+    return _normalise(x, dim, dtype, "x - peak - scale", *passes)
 
 
 def _backward(
