@@ -13,6 +13,14 @@ class DeviceError(OpshimError, RuntimeError):
     """The device that was asked for cannot be used in this process."""
 
 
+class KernelError(DeviceError):
+    """A kernel that ran earlier met bad data. The op that brings the news is not at fault."""
+
+
+class KernelIndexError(KernelError, IndexError):
+    """A kernel that ran earlier met an index out of range."""
+
+
 class UnsupportedOpError(OpshimError, NotImplementedError):
     """No allowed route could serve a gap."""
 

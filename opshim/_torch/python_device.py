@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.dispatcher import cpu_kernel, private_device_type, registered
+from opshim._torch.dispatcher import Kernels, cpu_kernel, private_device_type, registered
 
 SUPPORTED = hasattr(torch._C, "_acc") and torch.__version__ >= "2.11"
 
 _set_storage = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+_for_good = Kernels()
 storage_at = torch._C._construct_storage_from_data_pointer
 
 
@@ -109,6 +110,9 @@ def claim_slot(name: str, module: Any) -> None:
         type_ = staticmethod(stash.then_return(torch._C._autograd.DeviceType.PrivateUse1))
 
     _setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
+    # Torch would resolve a lazy view before the copy, by a copy, until the stack overflows.
+    for key in ("Conjugate", "Negative"):
+        _for_good.register("aten::_copy_from", key, torch.library.fallthrough_kernel)
     variable: Any = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine, stash)
     # `torch.accelerator` would ask the guard and the allocator, which can do neither.

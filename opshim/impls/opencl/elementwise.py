@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,29 @@ from opshim.impls.opencl import layout
 from opshim.impls.opencl.dtypes import bits_dtype, scalar
 from opshim.impls.opencl.memory import aligned, empty
 from opshim.impls.opencl.programs import index_errors, read_sources, source_program
+from opshim.impls.opencl.replay import Varying
 from opshim.impls.opencl.runtime import current
 
 # Below this many elements the launch costs more than the work, and one kernel less is compiled.
 _VECTOR_FROM = 1 << 14
+_REAL = struct.Struct("df")
 _DECIMAL = re.compile(r"(?<![\w.])(\d+\.\d+(?:e-?\d+)?)(?![\w.])")
+
+
+class Real(Varying):
+    """A float that a replayed call may change: its bytes as a double, then as a float."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def of(value: float) -> Real | float:
+        try:
+            return Real(_REAL.pack(value, value))
+        except OverflowError:
+            return value
+
+    def argument(self, dtype: torch.dtype) -> Varying:
+        return self.part(0, 8) if dtype is torch.float64 else self.part(8, 4)
 
 
 def promote(values: Iterable[Any]) -> torch.dtype:
@@ -30,7 +49,7 @@ def promote(values: Iterable[Any]) -> torch.dtype:
             tier, dtype = (0 if value.dim() else 1), value.dtype
         elif isinstance(value, complex):
             raise Declined("the OpenCL kernels do not take complex numbers")
-        elif isinstance(value, float):
+        elif isinstance(value, (float, Real)):
             tier, dtype = 2, torch.get_default_dtype()
         else:
             tier, dtype = 2, torch.bool if isinstance(value, bool) else torch.int64
@@ -57,7 +76,11 @@ def elementwise(
     """
     compute = compute or promote(inputs.values())
     tensors = {n: v for n, v in inputs.items() if _needs_memory(v)}
-    numbers = {n: scalar(v, compute) for n, v in inputs.items() if n not in tensors}
+    numbers = {
+        name: value.argument(compute) if isinstance(value, Real) else scalar(value, compute)
+        for name, value in inputs.items()
+        if name not in tensors
+    }
     if out is None:
         out = result_for(list(tensors.values()), dtype or compute)
     dtypes = [t.dtype for t in (out, *tensors.values())]
@@ -91,7 +114,7 @@ def _run(
     expression: str,
     out: Tensor,
     tensors: dict[str, Tensor],
-    numbers: dict[str, bytes],
+    numbers: Mapping[str, bytes | Varying],
     compute: torch.dtype,
     dtypes: list[torch.dtype],
     error: str | None,

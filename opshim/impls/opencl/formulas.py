@@ -15,7 +15,7 @@ from torch import Tensor
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.errors import Declined
-from opshim.impls.opencl.elementwise import elementwise, promote, result_for
+from opshim.impls.opencl.elementwise import Real, elementwise, promote, result_for
 from opshim.impls.opencl.layout import broadcast_shape
 from opshim.impls.opencl.registry import family, kernel
 
@@ -38,6 +38,8 @@ class Formula:
     result: Literal["common", "float", "bool"] = "common"
     #: The RuntimeError for a `CHECK` that fails.
     error: str | None = None
+    #: The function that chooses the text looks at the value of no float.
+    blind: bool = False
 
     def apply(self, values: dict[str, Any], promoted: str, out: Tensor | None) -> Tensor:
         common = promote(values[n] for n in promoted if values.get(n) is not None)
@@ -52,7 +54,9 @@ class Formula:
             text = text(*values.values())
         used = set(_LETTER.findall(text))
         inputs = {n: v for n, v in values.items() if n in used or isinstance(v, Tensor)}
-        if not common.is_floating_point and any(isinstance(v, float) for v in inputs.values()):
+        if not common.is_floating_point and any(
+            isinstance(v, (float, Real)) for v in inputs.values()
+        ):
             raise Declined(f"a float argument cannot be used with {common} tensors")
         if self.result == "bool" and common in _HALVES:
             # Arithmetic may keep float32's digits, but `x == 0.1` must round 0.1 as x was.
@@ -85,7 +89,24 @@ def define(
         FORMULAS.setdefault(name, formula)
         for op in family(name):
             if only is None or re.fullmatch(only, op.name().partition(".")[2]):
-                kernel(op)(_kernel_for(op, formula))
+                loose = formula.result != "bool" and (
+                    formula.blind or isinstance(formula.floats, str)
+                )
+                kernel(op, adapt=_with_reals if loose else None)(_kernel_for(op, formula))
+
+
+def _with_reals(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Lets one plan serve every value of a float, as a schedule gives a new one at each step."""
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        if float in map(type, args):
+            args = tuple([Real.of(v) if type(v) is float else v for v in args])
+        for name, value in kwargs.items():
+            if type(value) is float:
+                kwargs[name] = Real.of(value)
+        return function(*args, **kwargs)
+
+    return run
 
 
 def _kernel_for(op: Op, formula: Formula) -> Callable[..., Tensor]:

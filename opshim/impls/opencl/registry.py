@@ -25,13 +25,18 @@ COMPOSITES: dict[Op, Function] = {}
 
 
 def kernel(
-    *ops: Op, any_dtype: bool = False, replay: bool = True, checks: bool = True
+    *ops: Op,
+    any_dtype: bool = False,
+    replay: bool = True,
+    checks: bool = True,
+    adapt: Callable[[Function], Function] | None = None,
 ) -> Callable[[F], F]:
-    """Registers a function with the signature of these ops. It raises `Declined` if it cannot serve.
+    """Registers a function with the signature of these ops. It may raise `Declined`.
 
     `any_dtype` lets through the dtypes that OpenCL C cannot compute with, such as complex ones.
     `replay=False` is for a function that keeps plans itself, or whose calls never repeat.
     `checks=False` is for one that looks at its tensors' dtypes and sizes itself.
+    `adapt` wraps the replayed function, to change the arguments before a plan is looked up.
     """
 
     def register(function: F) -> F:
@@ -44,7 +49,8 @@ def kernel(
 
         chosen = checked if checks else function
         for op in ops:
-            _WRITTEN[op] = replayed(chosen) if replay else chosen
+            run = replayed(chosen) if replay else chosen
+            _WRITTEN[op] = adapt(run) if adapt else run
         return function
 
     return register

@@ -155,9 +155,9 @@ def _describe(
         elif isinstance(value, (list, tuple)):
             key += (list, len(value))
             _describe(value, block_of, key, tensors, blocks)
-        elif kind is Varying:
+        elif isinstance(value, Varying):
             tensors.append(value)
-            key += (Varying, len(value.data))
+            key += (kind, len(value.data))
         else:
             raise _Unplannable
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from opshim.errors import DeviceError, OpshimError
+from opshim.errors import DeviceError, KernelError, KernelIndexError
 from opshim.impls.opencl.platforms import Limits
 from opshim.impls.opencl.pool import Block, Pool
 
@@ -26,10 +26,6 @@ _FLUSH_EVERY = 16
 _WAIT_EVERY = 2048
 # Uploads up to this size are copied aside, so that the host need not wait for the queue.
 _SMALL_UPLOAD = 1 << 16
-
-
-class KernelIndexError(OpshimError, IndexError):
-    """An earlier kernel met a bad index. The op that brings the news is not at fault."""
 
 
 class Space(Protocol):
@@ -215,7 +211,7 @@ class Runtime:
         source = self.error_sources[record.code - 1]
         later = "OpenCL kernels run asynchronously, so it was called before this line"
         if record.size < 0:
-            raise DeviceError(f"{source} ({later})")
+            raise KernelError(f"{source} ({later})")
         raise KernelIndexError(
             f"{source}: index {record.index} is out of bounds for size {record.size} ({later})"
         )

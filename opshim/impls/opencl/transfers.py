@@ -101,11 +101,11 @@ def _copy_lazy(target: Tensor, source: Tensor) -> None:
 def _copy_within(target: Tensor, source: Tensor) -> None:
     storages = (t.untyped_storage().nbytes() // t.element_size() for t in (target, source))
     largest = max(storages)
-    if largest >= MAX_ELEMENTS and _same_layout(target, source) and layout.is_dense(target):
-        if not layout.may_overlap(target, source):
-            places = (block_of(target), _byte_offset(target), block_of(source))
-            current().copy(*places, _byte_offset(source), target.numel() * target.element_size())
-            return
+    whole = largest >= MAX_ELEMENTS and _same_layout(target, source) and layout.is_dense(target)
+    if whole and not layout.may_overlap(target, source):
+        places = (block_of(target), _byte_offset(target), block_of(source))
+        current().copy(*places, _byte_offset(source), target.nbytes)
+        return
     check_size(largest)
     if target.dtype == source.dtype and target.element_size() <= 8:
         if not _transposed(target, source):

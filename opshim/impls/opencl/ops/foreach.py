@@ -160,7 +160,10 @@ def norms(tensors: list[Tensor], ord: Any = 2, dtype: torch.dtype | None = None)
             totals[item] = total;
             for (int step = GROUP / 2; step; step /= 2) {{
                 barrier(CLK_LOCAL_MEM_FENCE);
-                if (item < step) {{ C a = totals[item], b = totals[item + step]; totals[item] = {join}; }}
+                if (item < step) {{
+                    C a = totals[item], b = totals[item + step];
+                    totals[item] = {join};
+                }}
             }}
             if (!item) partial[chunk] = totals[0];""",
     )

@@ -29,6 +29,13 @@ static inline C signum(C a) { return (a > 0) - (a < 0); }
 
 #define PI 3.14159265358979323846
 
+// PoCL's stops one step short of 1, and slopes multiply what is missing by large numbers.
+static inline C saturated_tanh(C a) {
+    return fabs(a) > (sizeof(C) == 4 ? 9.1 : 19.1) ? copysign((C)1, a) : tanh(a);
+}
+#undef tanh
+#define tanh saturated_tanh
+
 static inline C sigmoid(C a) { return 1 / (1 + exp(-a)); }
 
 static inline C interpolate(C a, C b, C weight) {

@@ -43,9 +43,9 @@ def _add(a: Any, b: Any, alpha: Any) -> str:
     return "a + c * b"
 
 
-define("add", _add, _add, "a || (c && b)")
-_numeric("sub", _no_booleans("a - c * b"))
-_numeric("rsub", _no_booleans("b - c * a"))
+define("add", _add, _add, "a || (c && b)", blind=True)
+_numeric("sub", _no_booleans("a - c * b"), blind=True)
+_numeric("rsub", _no_booleans("b - c * a"), blind=True)
 _everywhere("mul", "a * b")
 _analytic("div", "a / b", only=f"(?!{_WITH_MODE}).*")
 define("floor_divide", "floor_quotient(a, b)", "CHECK(b) * floor_quotient(a, b)", error=_DIVISION)
@@ -200,7 +200,7 @@ def _clamp(a: Tensor, low: Any, high: Any) -> str:
     return raised if high is None else f"minimum({raised}, c)"
 
 
-_numeric("clamp", _clamp, promoted="abc")
+_numeric("clamp", _clamp, promoted="abc", blind=True)
 
 
 def _where(condition: Tensor, a: Tensor, b: Tensor) -> str:

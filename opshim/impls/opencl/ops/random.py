@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.api import (
-    Declined,
     aligned,
     aten,
     empty,
@@ -38,8 +37,6 @@ _UNIT, _OPEN_UNIT = "unit(bits.xy)", "open_unit(bits.xy)"
 
 def _seed(generator: Any) -> Varying:
     no_replay()  # a caller's plan would repeat this seed
-    if generator is not None and generator.device != _CPU:
-        raise Declined("the generator belongs to another device")
     words = torch.empty(2, dtype=torch.int64, device=_CPU).random_(generator=generator)
     return Varying(struct.pack("2q", *words.tolist()))
 
