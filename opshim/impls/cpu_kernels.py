@@ -23,6 +23,9 @@ def _convolution_backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: An
 _EQUIVALENTS: dict[str, Function] = {
     "aten::convolution_overrideable": aten.convolution.default,
     "aten::convolution_backward_overrideable": _convolution_backward,
+    # Their `out=` kernels warn about the 0-d tensor that torch itself hands a backend.
+    "aten::mse_loss": aten.mse_loss.default,
+    "aten::smooth_l1_loss": aten.smooth_l1_loss.default,
 }
 
 

@@ -4,6 +4,7 @@ Backends refuse or corrupt strided copies, so a tensor travels as the flat run o
 covers and gets its strides back on the other side.
 """
 
+import itertools
 import threading
 
 import torch
@@ -59,6 +60,22 @@ def overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
     return [run for run in runs if len(run) > 1]
 
 
+def only_interleave(tensors: list[Tensor]) -> bool:
+    """Whether sparse views of one range, such as a matrix's columns, have no element in common.
+
+    It lists their elements, so it answers False where copying the whole range is no dearer.
+    """
+    if len({t.dtype for t in tensors}) > 1 or all(span(t) < 8 * t.numel() for t in tensors):
+        return False
+    listed = []
+    for tensor in tensors:
+        places = torch.tensor([tensor.storage_offset()], device="cpu")
+        for length, step in zip(tensor.shape, tensor.stride(), strict=True):
+            places = places.unsqueeze(-1) + torch.arange(length, device="cpu") * step
+        listed.append(places.unique())
+    return len(torch.cat(listed).unique()) == sum(map(len, listed))
+
+
 def flip_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
     """A view with the conjugate and negative bits of `like` toggled: copies may ignore them."""
     if like.is_conj():
@@ -85,8 +102,32 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((span(tensor),), (1,))
 
 
+def _distinct(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """Without the repeats that `expand` made, in this tensor or in one `like` it."""
+    for dim, step in enumerate((tensor if like is None else like).stride()):
+        if step == 0 and tensor.shape[dim] > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def blank_like(tensor: Tensor) -> Tensor:
+    """An empty host tensor that is contiguous in just the ways that this one is.
+
+    Kernels choose by that: `det` factors the transpose of a contiguous matrix, and its backward
+    pass asks the device's tensor which it was.
+    """
+    strides, reach, old_reach = [0] * tensor.dim(), 1, 1
+    for step, length, dim in sorted(zip(tensor.stride(), tensor.shape, itertools.count())):
+        if length < 2:
+            strides[dim] = reach
+        elif step:
+            strides[dim] = reach + (step != old_reach)
+            reach, old_reach = strides[dim] * length, step * length
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu")
+
+
 def to_host(tensor: Tensor, *, by_span: bool = False) -> Tensor:
-    """A host copy, with the tensor's own strides unless they skip over memory.
+    """A host copy, with the tensor's own strides, but for gaps, which shrink to one element.
 
     `by_span` copies the skipped memory too, for a backend whose own strided copy is at fault.
     """
@@ -94,13 +135,16 @@ def to_host(tensor: Tensor, *, by_span: bool = False) -> Tensor:
         return flip_lazy_bits(to_host(flip_lazy_bits(tensor, tensor), by_span=by_span), tensor)
     if tensor.is_contiguous():
         return download(tensor)
-    if not by_span and span(tensor) > tensor.numel():
+    if not by_span and span(tensor) > _distinct(tensor).numel():
         try:
-            tensor = tensor.contiguous()
+            gathered = _distinct(tensor).contiguous()
         except RuntimeError:
             pass  # The backend cannot gather a view, but the span below needs only a plain copy.
         else:
-            return download(tensor)  # Outside the `try`: a read raises earlier kernels' errors.
+            host = blank_like(tensor)
+            # Outside the `try`: a read raises earlier kernels' errors.
+            _distinct(host).copy_(download(gathered))
+            return host
     return download(_flat(tensor)).as_strided(tensor.shape, tensor.stride())
 
 
@@ -132,9 +176,5 @@ def write_back(target: Tensor, host: Tensor, *, by_span: bool = False) -> None:
             pass  # The backend cannot scatter into a view: rewrite the whole span instead.
     flat = _flat(target)
     image = torch.empty(flat.shape, dtype=flat.dtype, device="cpu") if dense else download(flat)
-    view = image.as_strided(target.shape, target.stride())
-    for dim, step in enumerate(target.stride()):
-        if step == 0:
-            view, host = view.narrow(dim, 0, 1), host.narrow(dim, 0, 1)
-    view.copy_(host)
+    _distinct(image.as_strided(target.shape, target.stride())).copy_(_distinct(host, like=target))
     _upload(flat, image)

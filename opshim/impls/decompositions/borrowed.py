@@ -17,7 +17,7 @@ from opshim.impls.decompositions.common import floating, real
 # A name without an overload covers all the functional ones.
 _FOR_FLOATS = """
     _addmm_activation _log_softmax _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward
-    _softmax _softmax_backward_data addcdiv addmm addmv baddbmm batch_norm_backward
+    _softmax _softmax_backward_data addcdiv addmm baddbmm batch_norm_backward
     binary_cross_entropy_backward col2im elu elu_backward embedding_dense_backward frac gelu
     gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
     hardswish_backward hardtanh_backward huber_loss huber_loss_backward im2col leaky_relu

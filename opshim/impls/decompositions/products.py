@@ -19,6 +19,13 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum()
 
 
+@decomposes("addmv")
+@floating
+def addmv(x: Tensor, a: Tensor, v: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    need(a.dim() == 2 and v.dim() == 1 and x.dim() <= 1, "a matrix and vectors")
+    return torch.addmm(x.reshape(-1, 1), a, v.unsqueeze(1), beta=beta, alpha=alpha).squeeze(1)
+
+
 @decomposes("addbmm")
 @floating
 def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:

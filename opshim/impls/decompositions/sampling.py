@@ -17,7 +17,6 @@ def normal(mean: Any, std: Any = 1.0, *, generator: torch.Generator | None = Non
     tensors = tensors_in((mean, std))
     like = torch.broadcast_tensors(*tensors)[0]
     need(all(x.is_floating_point() and x.dtype == like.dtype for x in tensors), "one real type")
-    need(all(x.is_contiguous() for x in tensors), "a layout that is filled in the CPU's order")
     need(all(x.device == like.device for x in tensors), "one device")
     drawn = like.new_empty(like.shape)
     if not isinstance(std, Tensor):
