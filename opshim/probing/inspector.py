@@ -56,8 +56,11 @@ class Inspector(threading.local):
         try:
             with self._own_work():
                 reference = Reference(op, args, kwargs)
-        except Declined:
-            return native(*args, **kwargs)
+        except Exception as refusal:
+            # Invalid input could crash a kernel, but what a kernel asks of others is its affair.
+            if isinstance(refusal, Declined) or self.log.is_trying:
+                return native(*args, **kwargs)
+            raise
         with self.log.trying(op, key, args, kwargs) as verdict:
             try:
                 result = native(*args, **kwargs)
@@ -111,6 +114,10 @@ class Log:
         self._reasons: dict[tuple[str, frozenset[Any], str], str] = {}
         self._last_right: dict[str, list[Any]] = {}
         self._open: list[dict[str, Any] | None] = [None]
+
+    @property
+    def is_trying(self) -> bool:
+        return self._open[-1] is not None
 
     @contextmanager
     def trying(self, op: Op, key: int, args: Args, kwargs: Kwargs) -> Iterator[Callable[..., None]]:

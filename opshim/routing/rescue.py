@@ -17,7 +17,7 @@ from opshim.impls import cpu_kernels, structural, transfer
 from opshim.routing.backup import Backup, at_risk
 from opshim.routing.failures import is_final, mark_final, message_of
 from opshim.routing.router import Args, Gap, Kwargs, Router
-from opshim.routing.signatures import Memory, kind_of, shapes_of, size_of
+from opshim.routing.signatures import Memory, as_given, kind_of, shapes_of, size_of
 from opshim.routing.state import state
 
 Kernel = Callable[..., Any]
@@ -105,12 +105,13 @@ class Rescuer:
                 "its argument, of which there is no copy: this call had worked before.\n"
                 f'To go on, run again with patch(force={{"{op.name()}": "cpu"}}).'
             ) from error
+        given = as_given(kwargs)
         try:
             result = router.serve(op, args, kwargs, gap)
         except UnsupportedOpError:
-            self._remember(op, args, kwargs, reason)
+            self._remember(op, args, given, reason)
             raise
-        self._remember(op, args, kwargs, reason)
+        self._remember(op, args, given, reason)
         return result
 
     def _remember(self, op: Op, args: Args, kwargs: Kwargs, reason: str) -> None:

@@ -90,7 +90,7 @@ class Router:
 
     def serve(self, op: Op, args: Args, kwargs: Kwargs, gap: Gap) -> Any:
         started, unreported = perf_counter(), meter.bytes - state.reported_bytes
-        outer = state.serving
+        outer, given = state.serving, kwargs and signatures.as_given(kwargs)
         try:
             with without_autograd_or_autocast(), without_torch_function():
                 route, result = self._first_route(op, args, kwargs, gap, outer)
@@ -102,7 +102,7 @@ class Router:
         # A step of opshim's own routes is no gap of the model's, unless it leaves the device.
         if not outer or outer[-1][1] == "custom" or copied or route in ("cpu", "custom"):
             state.reported_bytes += copied
-            self.record(op, args, kwargs, gap, route, perf_counter() - started, copied)
+            self.record(op, args, given, gap, route, perf_counter() - started, copied)
         return result
 
     def record(

@@ -52,6 +52,14 @@ def shapes_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     return tuple(key)
 
 
+def as_given(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Keywords that still describe the call once it has resized an empty `out=` tensor."""
+    return {
+        name: value.detach() if isinstance(value, Tensor) and not value.numel() else value
+        for name, value in kwargs.items()
+    }
+
+
 def size_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
     return sum(tensor.numel() for tensor in tensors_in((*args, *kwargs.values())))
 
