@@ -70,6 +70,8 @@ def describe(op: Op) -> Schema:
     hidden = _UNMARKED_WRITES if op.namespace == "aten" and "backward" not in schema.name else ()
     if "functional" in schema.name or "no_training" in schema.name or "no_update" in schema.name:
         hidden = ()
+    # The kernel behind `copy_` does not mark its target either.
+    target = ("dst",) if schema.name == "aten::_copy_from" else ()
     arguments = []
     owners: dict[frozenset[str], str] = {}
     for argument in schema.arguments:
@@ -84,7 +86,7 @@ def describe(op: Op) -> Schema:
                 argument.kwarg_only,
                 argument.has_default_value(),
                 argument.default_value,
-                written=marked or argument.name in hidden,
+                written=marked or argument.name in (*hidden, *target),
                 # Only aten promises that a written keyword argument is a pure output.
                 is_out=marked and argument.kwarg_only and op.namespace == "aten",
             )
@@ -96,7 +98,7 @@ def describe(op: Op) -> Schema:
         names=tuple(a.name for a in arguments),
         written=tuple(a.name for a in arguments if a.written),
         outs=outs,
-        unread=(arguments[0].name,) if schema.name in _OVERWRITERS else outs,
+        unread=(arguments[0].name,) if schema.name in _OVERWRITERS else outs or target,
         returns=tuple(
             owners.get(frozenset(a.before_set)) if a is not None and a.is_write else None
             for a in aliases

@@ -27,7 +27,7 @@ _COPIES = frozenset({"aten::copy_", "aten::_copy_from", "aten::clone", "aten::_t
 
 def run(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if op.name() == "aten::_copy_from":
-        # The kernel behind `copy_`. The CPU has none, and its schema marks no write.
+        # The kernel behind `copy_`. The CPU has none.
         op, args, kwargs = torch.ops.aten.copy_.default, (args[1], args[0]), {}
     schema = describe(op)
     if schema.is_view or schema.is_inplace_view:
