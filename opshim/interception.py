@@ -13,8 +13,8 @@ from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.imports import watch_imports
 from opshim._torch.ops import Op, lookup, overloads, watch_new_ops
 from opshim.backends import live
+from opshim.impls import custom
 from opshim.routing import Gap, Router, fallbacks, guards
-from opshim.routing.router import inside_custom
 
 _MISSING = Gap("missing")
 
@@ -52,9 +52,11 @@ class _Interception:
 
     def serve(self, router: Router) -> None:
         """Add what one patch needs. It stays to the end, and lets other patches' calls through."""
-        forced = [op for name in router.options.force for op in overloads(name)]
-        for op in (*router.rules, *forced):
+        for op in router.rules:
             self._guard(op)
+        for name in (*router.options.force, *custom.names()):
+            for op in overloads(name):
+                self.meet(op)
         if router.options.trace and not self._watching_copies and not self.backend.is_embedded:
             self._watching_copies = True
             self._kernels.intercept(fallbacks.COPY, self.backend.key, fallbacks.notice)
@@ -63,9 +65,17 @@ class _Interception:
             router.verifier.install(self._stack)
 
     def meet(self, op: Op) -> None:
-        """Take in an op whose library was loaded inside the block."""
-        if op.name() not in self.backend.filled and self.backend.is_missing(op):
-            self._fill(op.name())
+        """Take in an op that the user named, or whose library was loaded inside the block."""
+        backend, name = self.backend, op.name()
+        if name not in backend.filled and backend.is_missing(op):
+            if has_kernel(name, "CPU"):
+                # Its library's backward ops may be called from C++ alone, and never be looked up.
+                for other in set(backend.missing()) - backend.filled:
+                    self._fill(other)
+            elif custom.find(op):
+                self._fill(name)
+            else:
+                return  # It is only defined so far. A stand-in would hide the composite to come.
         if any(scope.options.forced_route(op) for scope in scopes.everyones):
             self._guard(op)
 
@@ -77,10 +87,9 @@ class _Interception:
             nonlocal op
             if op is None:
                 op = lookup(name)  # Looking up a thousand ops at the start would be slow.
-            router, gap = scopes.router_for(backend), _MISSING
-            route = router.options.forced_route(op)
-            if route not in (None, "native") and not (route == "custom" and inside_custom(op)):
-                gap = Gap("missing", "forced", route)
+            router = scopes.router_for(backend)
+            route = router.forced_route(op)
+            gap = _MISSING if route is None else Gap("missing", "forced", route)
             return router.serve(op, with_tensors_for_numbers(op, args), kwargs, gap)
 
         backend.filled.add(name)

@@ -1,5 +1,6 @@
 """`patch()`: install, remove, and hand over the report."""
 
+import atexit
 import inspect
 import os
 import sys
@@ -173,6 +174,13 @@ class Session:
         elif inspect.iscoroutinefunction(function):
             wrapper = coroutine
         return cast(F, wraps(function)(wrapper))
+
+
+@atexit.register
+def _leave_open_blocks() -> None:
+    """End a patch that was entered for good, so that it reports, and before torch shuts down."""
+    while _thread.stays:
+        _thread.stays[-1][0].__exit__(None, None, None)
 
 
 def _changed() -> None:

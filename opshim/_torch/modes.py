@@ -15,6 +15,7 @@ __all__ = [
     "count_versions",
     "graph_task",
     "honour_lazy_bits",
+    "inside_functorch",
     "next_node_number",
     "without_autograd_or_autocast",
     "without_modes",
@@ -27,6 +28,7 @@ without_torch_function = torch._C.DisableTorchFunction
 graph_task = torch._C._current_graph_task_id
 #: The code of the frame that every call of a module passes through, with the module as `self`.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+inside_functorch = torch._C._are_functorch_transforms_active
 next_node_number = torch._C._autograd._get_sequence_nr
 
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -50,30 +51,44 @@ def overloads(name: str) -> list[Op]:
 
 _watchers: list[Callable[[Op], None]] = []
 _find_packet = torch._ops._OpNamespace.__getattr__
+_add_kernel = torch.library.Library.impl
+
+
+def _tell_watchers(name: str) -> None:
+    if not name.startswith("aten::"):
+        for callback in list(_watchers):
+            for op in overloads(name):
+                callback(op)
 
 
 def _first_use(namespace: Any, name: str) -> Any:
     packet = _find_packet(namespace, name)
-    if namespace.name != "aten" and isinstance(packet, torch._ops.OpOverloadPacket):
-        for callback in list(_watchers):
-            for op in overloads(f"{namespace.name}::{name}"):
-                callback(op)
+    if isinstance(packet, torch._ops.OpOverloadPacket):
+        _tell_watchers(f"{namespace.name}::{name}")
     return packet
+
+
+@wraps(_add_kernel)
+def _new_kernel(library: Any, op_name: Any, *args: Any, **kwargs: Any) -> None:
+    _add_kernel(library, op_name, *args, **kwargs)
+    name = op_name if isinstance(op_name, str) else op_name.name()
+    _tell_watchers(name if "::" in name else f"{library.ns}::{name}")
 
 
 @contextmanager
 def watch_new_ops(callback: Callable[[Op], None]) -> Iterator[None]:
-    """Call back for each op that Python first reaches through `torch.ops` during the block.
+    """Call back for each op outside aten that Python first looks up, or gives a kernel.
 
     The dispatcher tells Python nothing when a library is loaded, but no op can be called from
-    Python before it has been looked up here. Blocks may end in any order.
+    Python before it has been looked up. Blocks may end in any order.
     """
     namespace: Any = torch._ops._OpNamespace
+    library: Any = torch.library.Library
     _watchers.append(callback)
-    namespace.__getattr__ = _first_use
+    namespace.__getattr__, library.impl = _first_use, _new_kernel
     try:
         yield
     finally:
         _watchers.remove(callback)
         if not _watchers:
-            namespace.__getattr__ = _find_packet
+            namespace.__getattr__, library.impl = _find_packet, _add_kernel

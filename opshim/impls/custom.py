@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from opshim._torch.ops import Op, lookup, qualified
+from opshim.backends import live
 from opshim.backends.names import require_op
 from opshim.errors import InputError
 from opshim.impls import variants
@@ -26,9 +27,14 @@ def register(op: str | Op) -> Callable[[F], F]:
 
     def add(function: F) -> F:
         _functions[name.removesuffix(".default")] = function
+        live.notify()  # An open patch may have no stand-in for this op yet.
         return function
 
     return add
+
+
+def names() -> list[str]:
+    return list(_functions)
 
 
 def find(op: Op) -> Function | None:

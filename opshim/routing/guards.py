@@ -19,9 +19,9 @@ from opshim.routing.state import state
 
 def gap_of(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Gap | None:
     """Why this call must not reach the backend's kernel, if it must not."""
-    route = router.options.forced_route(op)
+    route = router.forced_route(op)
     fault = router.fault_for(op, args, kwargs)
-    if route not in (None, "native") and not (route == "custom" and inside_custom(op)):
+    if route is not None:
         if fault is not None:
             return Gap(fault.status, fault.reason, route)
         missing = router.backend.is_missing(router.backend.kernel_of(op))

@@ -19,7 +19,7 @@ from opshim.recording import Recorder
 from opshim.routing import contiguous, signatures, unserved
 from opshim.routing.candidates import Candidate, candidates
 from opshim.routing.failures import mark_final
-from opshim.routing.state import state
+from opshim.routing.state import MOVING_DATA, state
 from opshim.routing.trial import Planner
 
 if TYPE_CHECKING:
@@ -74,6 +74,13 @@ class Router:
         from opshim.verify import Verifier
 
         return Verifier(self)
+
+    def forced_route(self, op: Op) -> str | None:
+        """The route that `force=` gives this call. The steps of that route itself are exempt."""
+        route = self.options.forced_route(op)
+        if route is None or route == "native" or (route == "custom" and inside_custom(op)):
+            return None
+        return None if state.serving and state.serving[-1][1] in MOVING_DATA else route
 
     def fault_for(self, op: Op, args: Args, kwargs: Kwargs) -> Fault | None:
         """The known fault that this call would meet."""

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from opshim.routing.trial import Trial
 
 
+#: What `serving` names while opshim copies tensors for itself.
+MOVING_DATA = ("cpu", "check", "backup")
+
+
 class TracedCall:
     """An op that the model called, for as long as it runs."""
 

@@ -149,3 +149,33 @@ def test_a_users_mistake_on_a_missing_op_raises_the_cpus_error():
     with opshim.patch(report=False) as session, pytest.raises(IndexError, match="out of range"):
         x.index_select(0, torch.tensor([7]).to(device))
     assert not session.report.unserved and not rows(session.report, status="failed")
+
+
+def test_forcing_the_copy_that_a_round_trip_is_made_of_does_not_loop(device):
+    x = torch.randn(3, 4)
+    with opshim.patch(report=False, force={"aten::copy_": "cpu"}):
+        assert_close(x.to(device).t().contiguous().cpu(), x.t())
+
+
+@pytest.mark.parametrize("key", ["CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"])
+def test_an_op_that_gets_its_kernel_inside_the_block(device, key):
+    with opshim.patch(report=False) as session:
+        library = torch.library.Library(f"late_{key}", "FRAGMENT")
+        library.define("twice(Tensor x) -> Tensor")
+        twice = getattr(torch.ops, f"late_{key}").twice
+        library.impl("twice", lambda x: x * 2, key)
+        x = torch.ones(2).to(device).requires_grad_("Implicit" in key)
+        y = twice(x)
+        assert y.tolist() == [2, 2]
+        if x.requires_grad:
+            assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2]
+    assert [row.route for row in session.report.gaps] == ["cpu"] * (key == "CPU")
+
+
+def test_a_custom_function_serves_an_op_that_only_cuda_has(device):
+    library = torch.library.Library("cuda_only", "FRAGMENT")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CUDA")
+    with opshim.patch(report=False):
+        opshim.register("cuda_only::twice")(lambda x: x + x)
+        assert torch.ops.cuda_only.twice(torch.ones(2).to(device)).tolist() == [2, 2]
