@@ -60,7 +60,9 @@ class _Interception:
         if router.options.trace and not self._watching_copies and not self.backend.is_embedded:
             self._watching_copies = True
             self._kernels.intercept(fallbacks.COPY, self.backend.key, fallbacks.notice)
-        if router.options.verify and not self._verifying:
+        # No mode sees a kernel on the Autograd key, so it is the verifier that rescues it.
+        unseen = self.backend.autograd_kernels() and self.backend.native_route == "native"
+        if not self._verifying and (router.options.verify or (router.options.trace and unseen)):
             self._verifying = True
             router.verifier.install(self._stack)
 

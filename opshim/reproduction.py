@@ -54,7 +54,7 @@ def reproduce(
     if status != "wrong" or describe(op).is_random:
         if status == "missing" and not backend.emulated:
             lines.append('warnings.simplefilter("error")  # A fallback to the CPU only warns.')
-        body = [*call.setup, expression]
+        body = [*call.setup, f"{expression}.sum().backward()" if backward else expression]
     else:
         body = _comparison(call, expression, backward)
     if torch.is_inference_mode_enabled():

@@ -15,6 +15,7 @@ from opshim._torch.arguments import tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.modes import without_autograd_or_autocast, without_modes, without_torch_function
 from opshim._torch.ops import Op, lookup
+from opshim._torch.schema import describe
 from opshim.backends.faults import fault_from_call, matches
 from opshim.backends.live import Backend
 from opshim.backends.rules import Fault
@@ -24,9 +25,9 @@ from opshim.reproduction import reproduce
 from opshim.routing import Gap, Router, guards
 from opshim.routing.failures import is_final, message_of
 from opshim.routing.router import Args, Kwargs
-from opshim.routing.signatures import Memory
+from opshim.routing.signatures import Memory, kind_of
 from opshim.routing.state import TracedCall, state
-from opshim.verify.gradients import GradientReference
+from opshim.verify.gradients import GradientReference, rehearse
 from opshim.verify.reference import Reference, is_checkable
 from opshim.verify.signatures import signature
 
@@ -97,7 +98,10 @@ class Verifier:
         return result, own[-1] if own else None
 
     def install(self, stack: ExitStack) -> None:
-        """Stand in front of the kernels on the backend's Autograd key, which no mode sees."""
+        """Stand in front of the kernels on the backend's Autograd key, which no mode sees.
+
+        Any traced patch rescues those that raise. Only verify=True compares their values.
+        """
         backend, kernels = self._router.backend, Kernels()
         stack.callback(kernels.remove)
         for op in map(lookup, backend.autograd_kernels()):
@@ -110,19 +114,20 @@ class Verifier:
         needs_grad = tuple(torch.is_grad_enabled() and t.requires_grad for t in tensors)
         fault = self._fault_for(op, args, kwargs)
         if fault is None and guards.gap_of(router, op, native, args, kwargs) is None:
-            key = signature(op, args, kwargs), needs_grad
+            alike = signature(op, args, kwargs) if router.options.verify else kind_of(args, kwargs)
+            key = op, alike, needs_grad
             if key not in self._checks_left:
                 self._checks_left.remember(key, 0)
                 fault = self._check_with_gradients(op, native, args, kwargs)
         if fault is None:
             return native(*args, **kwargs)
-        if any(needs_grad):
+        if any(needs_grad) or not router.options.verify:
             # The parts of a composite are traced, and so verified, one by one.
             gap = Gap(fault.status, fault.reason, avoid=fault.avoid)
             result = guards.serve_above_autograd(router, op, gap, args, kwargs)
             for route in ("decomposition", "cpu"):
                 tally = router.recorder.tally(op, fault.status, route)
-                if tally.calls == 1:
+                if tally.calls == 1 and any(needs_grad):
                     status, backend = fault.status, router.backend
                     tally.reproduction = reproduce(op, args, kwargs, backend, status, backward=True)
             return result
@@ -136,16 +141,20 @@ class Verifier:
     def _check_with_gradients(
         self, op: Op, native: Kernel, args: Args, kwargs: Kwargs
     ) -> Fault | None:
-        reference = self._reference(GradientReference, op, args, kwargs)
-        if reference is None:
-            return None
+        """Once it is in the graph, a backward that raises is past rescue. So it is tried first."""
+        verify = self._router.options.verify
+        reference = self._reference(GradientReference, op, args, kwargs) if verify else None
+        status, reason = "wrong", None
         try:
             with self._own_work(op):
-                status, reason = "wrong", reference.difference(native)
+                if reference is not None:
+                    reason = reference.difference(native)
+                elif not describe(op).is_random:
+                    rehearse(op, native, args, kwargs)
         except Exception as error:
-            if is_final(error):
-                raise
-            status, reason = "failed", message_of(error)
+            # The real call is left to raise what is no gap, such as the user's own mistake.
+            if not is_final(error) and self._reference(GradientReference, op, args, kwargs):
+                status, reason = "failed", message_of(error)
         if reason is None:
             return None
         # A retry on contiguous copies would run below autograd, where this kernel is not.
@@ -193,7 +202,7 @@ class Verifier:
 
 def _enter(backend: Backend, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
     router = scopes.router_for(backend)
-    if not router.options.verify or state.serving:
+    if not (router.options.trace or router.options.verify) or state.serving:
         return native(*args, **kwargs)
     return router.verifier.call_above_autograd(op, native, args, kwargs)
 

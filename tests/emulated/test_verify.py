@@ -213,6 +213,23 @@ def test_a_wrong_kernel_on_the_autograd_key(device, plant, name, fault, reason, 
         torch.testing.assert_close(run(device), expected)
 
 
+class NoBackward(HalfGradient):
+    @staticmethod
+    def backward(ctx, grad):
+        raise RuntimeError("Failed to build program")
+
+
+def test_a_backward_that_raises_on_the_autograd_key_needs_no_verify(device, plant):
+    plant("aten::relu", NoBackward.apply, "AutogradPrivateUse1", raw=True)
+    x = torch.tensor([-1.0, 2.0]).to(device).requires_grad_()
+    with opshim.patch(report=False) as session:
+        x.relu().sum().backward()
+    assert x.grad.cpu().tolist() == [0, 1]
+    (row,) = rows(session.report, op="aten::relu")
+    assert (row.status, row.reason) == ("failed", "Failed to build program")
+    assert row.reproduction.endswith(".sum().backward()\n")
+
+
 def test_right_kernels_on_the_autograd_key_work_during_and_after():
     device = opshim.emulate("ocl")
     x = torch.randn(2, 4, 4)

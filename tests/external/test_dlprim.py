@@ -20,12 +20,14 @@ name = sys.argv[1]
 with opshim.patch(report=False, trace=False):
     on_cpu = workloads.make_step(name, "cpu", small=True)
     expected = [on_cpu() for _ in range(4)]
-for options in ({}, {"trace": False}, {"verify": True}):
-    with opshim.patch(report=False, **options) as session:
+# On PoCL its reductions do not compile. Untraced, the first run's report has to say so.
+saved = sys.argv[2]
+for options in ({"report": saved}, {"trace": False, "faults": saved}, {"verify": True}):
+    with opshim.patch(**{"report": False} | options) as session:
         step = workloads.make_step(name, device, small=True)
         losses = [step().cpu() for _ in range(4)]
     torch.testing.assert_close(losses, expected, rtol=1e-5, atol=0, msg=lambda m: f"{options} {m}")
-    print(options, [(r.op, r.status, r.route) for r in session.report.gaps])
+    print(options, [(r.op, r.status, r.route) for r in session.report.gaps], flush=True)
 """
 
 KNOWN_FAULTS = """
@@ -69,8 +71,8 @@ for trace in (True, False):
 
 
 @pytest.mark.parametrize("name", ["policy", "lstm", "unet"])
-def test_a_workload_trains_with_the_cpus_losses(name):
-    done = run_python(TRAIN, name, timeout=3000)
+def test_a_workload_trains_with_the_cpus_losses(name, tmp_path):
+    done = run_python(TRAIN, name, tmp_path / "report.json", timeout=3000)
     print(done.stdout)
     assert done.returncode == 0, done.stderr[-3000:]
 
