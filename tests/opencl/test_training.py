@@ -85,6 +85,19 @@ def test_recurrent_layers(device, kind, options):
     assert_trains_alike(kind(4, 6, **options), loss_of, device)
 
 
+def test_an_lstm_has_a_second_derivative_and_an_output_to_change(device):
+    torch.manual_seed(0)
+    host = torch.randn(3, 2, 4)
+
+    def loss_of(model, device):
+        x = host.clone().to(device).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x)[0].sum(), x, create_graph=True)
+        return (slope * slope).mean() + model(x)[0].relu_().mean()
+
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert_trains_alike(nn.LSTM(4, 6), loss_of, device)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
 def test_recurrent_cells(device, kind):
     torch.manual_seed(0)

@@ -25,6 +25,7 @@ from opshim.impls.opencl.runtime import current
 
 _QUADS = 4  # for each work-item
 _FEW, _MANY = 8, 48  # tensors in a launch; two sizes, since every unused place costs time too
+_FILLING = bytes(_MANY * 8 * 8)  # the last launch takes a full table of numbers too
 _RESERVED_BYTES = 160  # of the arguments, for the shared tensors
 
 
@@ -53,14 +54,14 @@ class Job(NamedTuple):
 
 def numbers_for(columns: Sequence[Any], count: int, dtype: torch.dtype) -> Varying:
     """The values of a job's `numbers`. Each column is one number, or one for each tensor."""
-    lists = [c if isinstance(c, (list, tuple)) else [c] * count for c in columns]
-    flat = [value for row in zip(*lists, strict=True) for value in row]
+    if list in map(type, columns):
+        lists = [c if type(c) is list else [c] * count for c in columns]
+        columns, count = [value for row in zip(*lists, strict=True) for value in row], 1
     try:
-        data = struct.pack(f"{len(flat)}{c_type(dtype).code}", *flat)
+        data = struct.pack(f"{len(columns)}{c_type(dtype).code}", *columns)
     except (OverflowError, struct.error):
-        data = b"".join(scalar(value, dtype) for value in flat)
-    # The last launch takes a full table too.
-    return Varying(data + bytes(_MANY * len(columns) * 8))
+        data = b"".join(scalar(value, dtype) for value in columns)
+    return Varying(data * count + _FILLING)
 
 
 def chunks_of(tensor: Tensor) -> int:

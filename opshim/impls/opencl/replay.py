@@ -19,6 +19,7 @@ from opshim.impls.opencl.runtime import Runtime, current, state
 
 # For each function. Arguments that never repeat must not make memory grow.
 _MAX_PLANS = 2048
+_MAX_LAUNCHES = 1 << 14
 _SEEN_ONCE = object()
 _ENABLED = os.environ.get("OPSHIM_OPENCL_REPLAY") != "0"
 _PLAIN = frozenset(
@@ -78,9 +79,11 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
     plans: dict[Any, Any] = {}
     _all_plans.append(plans)
+    launches = 0
     default_dtype = torch.get_default_dtype
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal launches
         if state.recording is not None or state.guest is not None:
             return function(*args, **kwargs)
         runtime = current()
@@ -110,6 +113,10 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
             result = function(*args, **kwargs)
         finally:
             state.recording = None
+        launches += len(recording.launches)
+        if launches > _MAX_LAUNCHES:
+            plans.clear()
+            launches = len(recording.launches)
         plans[signature] = False
         after: list[Any] = [default_dtype(), *kwargs]
         blocks_after: dict[Any, int] = {}

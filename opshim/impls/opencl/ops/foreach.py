@@ -6,7 +6,6 @@ Lists that are not alike are left to torch's loop over the single ops.
 from __future__ import annotations
 
 import math
-import re
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,7 +43,7 @@ def _fits(tensors: Sequence[Tensor]) -> bool:
     return bool(tensors) and tensors[0].dtype in _FLOATS
 
 
-def _applier(expression: str, lists: str, numbers: str, shared: str, in_place: bool) -> Any:
+def _applier(expression: str, in_place: bool, lists: str, numbers: str, shared: str) -> Any:
     """A function that gives the results, or None if the tensors do not suit one launch."""
     job = Job(
         body=f"{'a' if in_place else 'out'} = {expression};",
@@ -58,7 +57,9 @@ def _applier(expression: str, lists: str, numbers: str, shared: str, in_place: b
 
     @replayed
     def apply(rows: list[list[Tensor]], singles: list[Tensor], values: Varying | None) -> Any:
-        if not batches.alike(rows) or any(t.dim() or t.dtype not in _FLOATS for t in singles):
+        if not batches.alike(rows):
+            return None
+        if any(t.is_cpu or t.dim() or t.dtype not in _FLOATS for t in singles):
             return None
         everywhere = [[t] * 2 for t in singles]  # in two rows, since every row reads it
         if in_place and not batches.independent(rows[:1], rows[1:] + everywhere):
@@ -72,55 +73,40 @@ def _applier(expression: str, lists: str, numbers: str, shared: str, in_place: b
 
 
 def _kernel_for(op: Op, expression: str) -> Callable[..., Any]:
-    loop = cpu_kernel(op)
-    appliers: dict[str, Any] = {}
+    loop, schema = cpu_kernel(op), describe(op)
+    arguments = [a for a in schema.arguments if a.name != "non_blocking"]
+    kinds = [{"List[Tensor]": 0, "Tensor": 2}.get(a.type, 1) for a in arguments]
+    lists, numbers, shared = ([i for i, k in enumerate(kinds) if k == kind] for kind in range(3))
+    letters = (
+        "".join(string.ascii_lowercase[i] for i in each) for each in (lists, numbers, shared)
+    )
+    text = (
+        expression
+        if len(arguments) > 2
+        else expression.replace("+ c * ", "+ ").replace("- c * ", "- ")
+    )
+    apply = _applier(text, bool(schema.written), *letters)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        schema = describe(op)
-        bound = schema.bind(args, kwargs)
-        bound.pop("non_blocking", None)
-        given = [bound[name] for name in schema.names if name in bound]
-        if not _fits(given[0]):
-            return loop(*args, **kwargs)
-        count = len(given[0])
-        kinds: dict[str, list[Any]] = {"l": [], "n": [], "s": []}
-        pattern = "".join(_sort(value, count, kinds) for value in given)
-        if "?" in pattern:
-            return loop(*args, **kwargs)
-        if pattern not in appliers:
-            letters = list(zip(string.ascii_lowercase, pattern, strict=False))
-            names = ("".join(letter for letter, k in letters if k == kind) for kind in kinds)
-            text = expression if len(pattern) > 2 else re.sub(r"\bc \* ", "", expression)
-            appliers[pattern] = _applier(text, *names, bool(schema.written))  # type: ignore[call-arg]
-        values = batches.numbers_for(kinds["n"], count, given[0][0].dtype) if kinds["n"] else None
-        results = appliers[pattern](kinds["l"], kinds["s"], values)
+        given = [*args, *[kwargs.get(a.name, a.default) for a in arguments[len(args) :]]]
+        first, columns, results = given[0], [given[i] for i in numbers], None
+        if _fits(first) and all(_are_real(column, len(first)) for column in columns):
+            values = batches.numbers_for(columns, len(first), first[0].dtype) if columns else None
+            results = apply([given[i] for i in lists], [given[i] for i in shared], values)
         if results is None:
             return loop(*args, **kwargs)
         if schema.written:
-            torch.autograd.graph.increment_version(given[0])
+            torch.autograd.graph.increment_version(first)
             return None
         return results
 
     return run
 
 
-def _sort(value: Any, count: int, kinds: dict[str, list[Any]]) -> str:
-    """Files an argument as a list of tensors, numbers or a shared tensor, and says which."""
-    if isinstance(value, Tensor) and value.is_cpu and not value.dim():
-        value = value.item()
-    if isinstance(value, Tensor):
-        kind = "?" if value.is_cpu else "s"
-    elif not isinstance(value, list):
-        kind = "n" if type(value) in _NUMBERS else "?"
-    elif len(value) != count:
-        kind = "?"
-    elif isinstance(value[0], Tensor):
-        kind = "l"
-    else:
-        kind = "n" if _NUMBERS.issuperset(map(type, value)) else "?"
-    if kind != "?":
-        kinds[kind].append(value)
-    return kind
+def _are_real(column: Any, count: int) -> bool:
+    if type(column) is list:
+        return len(column) == count and _NUMBERS.issuperset(map(type, column))
+    return type(column) in _NUMBERS
 
 
 for _name, _expression in _EXPRESSIONS.items():

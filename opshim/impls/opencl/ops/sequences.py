@@ -14,34 +14,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from opshim._torch.modes import inside_functorch
 from opshim.impls.opencl.api import aten, composite
+from opshim.impls.opencl.ops.lstm_scan import Layer
 
 
-def _direction(
-    x: Tensor, state: list[Tensor], weights: Sequence[Tensor], backwards: bool
-) -> tuple[Tensor, list[Tensor]]:
-    input_weight, hidden_weight, input_bias, hidden_bias = (*weights, None, None)[:4]
-    assert input_weight is not None and hidden_weight is not None
-    is_lstm = len(state) == 2
-    if is_lstm and input_bias is not None:
-        input_bias = input_bias + hidden_bias
-    steps = F.linear(x, input_weight, input_bias).unbind()
-    recurrent = hidden_weight.t()
-    outputs = []
-    for gates in reversed(steps) if backwards else steps:
-        recalled = torch.mm(state[0], recurrent)
-        if is_lstm:
-            *state, _ = aten._thnn_fused_lstm_cell.default(gates, recalled, state[1])
-        else:
-            recalled = recalled if hidden_bias is None else recalled + hidden_bias
-            *state, _ = aten._thnn_fused_gru_cell.default(gates, recalled, state[0])
-        outputs.append(state[0])
-    return torch.stack(outputs[::-1] if backwards else outputs), state
+def _lstm(x: Tensor, state: list[Tensor], weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    bias = weights[2] + weights[3] if len(weights) > 2 else None
+    outputs, cell = Layer.apply(x, weights[0], bias, *state, weights[1])
+    return outputs, [outputs[-1], cell]
+
+
+def _gru(x: Tensor, state: list[Tensor], weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    input_bias, hidden_bias = weights[2:] or (None, None)
+    outputs, recurrent = [*state], weights[1].t()
+    for gates in F.linear(x, weights[0], input_bias).unbind():
+        h = outputs[-1]
+        recalled = h @ recurrent if hidden_bias is None else torch.addmm(hidden_bias, h, recurrent)
+        outputs.append(aten._thnn_fused_gru_cell.default(gates, recalled, h)[0])
+    return torch.stack(outputs[1:]), outputs[-1:]
 
 
 def _layers(op: Any, x: Tensor, hx: Any, weights: list[Tensor], *options: Any) -> Any:
     has_biases, layers, dropout, train, bidirectional, batch_first = options
-    states = list(hx) if op is aten.lstm.input else [hx]
+    run, states = (_lstm, list(hx)) if op is aten.lstm.input else (_gru, [hx])
     directions, each = 1 + bidirectional, 4 if has_biases else 2
     usual = (
         x.dim() == 3
@@ -50,6 +46,7 @@ def _layers(op: Any, x: Tensor, hx: Any, weights: list[Tensor], *options: Any) -
         and all(s.shape[:2] == (layers * directions, x.shape[1 - batch_first]) for s in states)
         and all(t.device == x.device and t.dtype == x.dtype for t in (*states, *weights))
         and not torch.is_autocast_enabled(x.device.type)
+        and not inside_functorch()
     )
     if not usual:
         return op.decompose(x, hx, weights, *options)
@@ -61,8 +58,8 @@ def _layers(op: Any, x: Tensor, hx: Any, weights: list[Tensor], *options: Any) -
         x, outputs = x.contiguous(), []
         for k in range(layer * directions, (layer + 1) * directions):
             own = weights[k * each : (k + 1) * each]
-            output, last = _direction(x, [s[k] for s in states], own, bool(k % directions))
-            outputs.append(output)
+            output, last = run(x.flip(0) if k % directions else x, [s[k] for s in states], own)
+            outputs.append(output.flip(0) if k % directions else output)
             lasts.append(last)
         x = torch.cat(outputs, 2) if bidirectional else outputs[0]
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*lasts, strict=True))
