@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from importlib.util import find_spec
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -43,6 +44,10 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_Patched(config, choice, path), _NAME)
     except opshim.OpshimError as error:
         raise pytest.UsageError(f"--opshim={choice}: {error}") from None
+    # In a module of its own: here, pytest would offer so common a name to every project.
+    fixtures = ModuleType("opshim_fixtures")
+    vars(fixtures)["device"] = pytest.fixture(scope="session", name="device")(_device)
+    config.pluginmanager.register(fixtures)
 
 
 @pytest.fixture(scope="session")
@@ -50,6 +55,11 @@ def opshim_device(request: pytest.FixtureRequest) -> torch.device:
     """The device that --opshim chose. Without that option, the CPU."""
     plugin = request.config.pluginmanager.get_plugin(_NAME)
     return opshim.device("cpu") if plugin is None else plugin.chosen
+
+
+def _device(opshim_device: torch.device) -> torch.device:
+    """The device that --opshim chose."""
+    return opshim_device
 
 
 def _open(choice: str) -> torch.device:
@@ -71,7 +81,7 @@ def _open(choice: str) -> torch.device:
 
 
 class _Patched:
-    """The hooks and the fixture that exist only under --opshim."""
+    """The hooks that exist only under --opshim."""
 
     def __init__(self, config: pytest.Config, choice: str, path: str | None) -> None:
         from opshim.files import check_writable
@@ -87,11 +97,6 @@ class _Patched:
         config.add_cleanup(self._stack.close)
         self._of_workers: list[opshim.Report] = []
         self._report: opshim.Report | None = None
-
-    @pytest.fixture(scope="session")
-    def device(self) -> torch.device:
-        """The device that --opshim chose."""
-        return self.chosen
 
     def pytest_sessionstart(self) -> None:
         self._session = self._stack.enter_context(opshim.patch(report=False))
