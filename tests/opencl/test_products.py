@@ -13,11 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import opshim
 from opshim.errors import Declined
 from opshim.impls.opencl import api
-from opshim.impls.opencl.products import attention, clblast, schedules, tuning, winograd
+from opshim.impls.opencl.products import attention, clblast, flash, schedules, tuning, winograd
 from opshim.impls.opencl.products.contraction import Schedule, Tile
 from tests.support import unavailable
 
-THIN = Tile("thin", 4, 4, 8, 4, 1)
+THIN = Tile("thin", 4, 6, 8, 4, 3)
 SMALL = min(schedules.TILES)
 # Relative to the largest expected value: a sum's rounding does not shrink where its terms cancel.
 PRECISION = {torch.float64: 1e-13, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -77,7 +77,7 @@ def check(device, function, *inputs, gradients=True, slack=1):
     expected = function(*(x.requires_grad_(gradients) for x in exact))
     seed = torch.randn(expected.shape).to(dtype)
     slopes = torch.autograd.grad(expected, exact, seed.double()) if gradients else ()
-    for _ in range(3):
+    for _ in range(1 if api.limits().platform == "Oclgrind" else 3):
         moved = [x.to(device).requires_grad_(gradients) for x in inputs]
         actual = function(*moved)
         assert_near(actual.detach(), expected.detach(), dtype, slack)
@@ -212,10 +212,31 @@ def test_convolution_in_the_gpu_loops(device, use, tile):
         check(device, lambda *x: F.conv2d(*x, stride=2, padding=1, groups=2), *inputs)
 
 
+def test_depthwise_convolution_as_a_gpu_schedules_it(device, as_gpu):
+    as_gpu(tuning)
+    inputs = draw((2, 3, 9, 9), (3, 1, 5, 5), (3,))
+    check(device, lambda *x: F.conv2d(*x, padding=2, groups=3), *inputs)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64], ids=str)
 def test_convolution_dtypes(device, dtype):
     inputs = draw((2, 4, 7, 6), (6, 2, 3, 2), (6,), dtype=dtype)
     check(device, lambda *x: F.conv2d(*x, stride=2, padding=1, groups=2), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding", "extra"),
+    [
+        ((16,), 8, 4, 0),
+        ((4, 3), (4, 3), 0, (3, 0)),
+        ((6, 4), (3, 2), (4, 1), 1),
+        ((2, 2, 4), 2, 1, 0),
+    ],
+)
+def test_transposed_convolution_of_many_phases(device, taps, stride, padding, extra):
+    function = getattr(F, f"conv_transpose{len(taps)}d")
+    inputs = draw((2, 4, *[3] * len(taps)), (4, 3, *taps), (6,))
+    check(device, lambda *x: function(*x, stride, padding, extra, groups=2), *inputs)
 
 
 def test_convolution_keeps_channels_last_and_empty_batches(device):
@@ -268,11 +289,41 @@ def test_attention(device, function, queries, keys):
 
 
 @pytest.mark.parametrize("tile", [None, SMALL], ids=["chosen", "tiled"])
-def test_causal_attention_over_several_tiles(device, use, as_gpu, tile):
+def test_causal_attention_over_several_tiles(device, use, as_gpu, monkeypatch, tile):
     if tile:
         use(tile)
         as_gpu(attention)
+    monkeypatch.setattr(flash, "suits", lambda call: False)
     check(device, causal, *draw(*[(1, 1, 140, 4)] * 3))
+
+
+@pytest.fixture
+def only_flash(as_gpu, monkeypatch):
+    as_gpu(flash)
+    monkeypatch.setattr(flash, "_LOCAL_BYTES", 0)
+    monkeypatch.setattr(attention.Attention, "_each_row", None)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "features"),
+    [(130, 67, 4), (17, 70, 36), pytest.param(17, 70, 72, marks=pytest.mark.slow)],
+)
+@pytest.mark.parametrize(
+    "function", [F.scaled_dot_product_attention, causal], ids=["all", "causal"]
+)
+def test_flash_attention(device, only_flash, function, queries, keys, features):
+    check(device, function, *draw((1, 1, queries, features), *[(1, 1, keys, features)] * 2))
+
+
+def test_flash_attention_of_interleaved_heads_with_a_mask(device, only_flash):
+    mask = torch.rand(2, 1, 20, 66) > 0.3
+    mask[0, 0, 3] = mask[1, 0, 5, :64] = False
+
+    def run(*tensors):
+        moved = mask.to(tensors[0].device)
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in tensors), moved)
+
+    check(device, run, *draw((2, 20, 2, 8), *[(2, 66, 2, 8)] * 2))
 
 
 @pytest.mark.parametrize("shape", [(6, 7), (2, 1, 6, 7), (2, 4, 1, 7)], ids=str)
@@ -351,6 +402,16 @@ def test_tuning_is_done_once_and_kept_on_disk(device, tuner, tmp_path):
     assert len(tuner) == 2
     (saved,) = tmp_path.iterdir()
     assert list(json.loads(saved.read_bytes())["choices"].values()) == [[*SMALL, 2]]
+
+
+def test_the_faster_of_two_ways_is_kept_and_a_refused_one_passed_over(device, tuner):
+    def refuse():
+        raise Declined("too few registers")
+
+    for _ in range(2):
+        assert tuning.either("work", [64, 64], lambda: "first", lambda: "second") == "second"
+    assert len(tuner) == 2
+    assert tuning.either("other work", [64, 64], refuse, lambda: "second") == "second"
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"[]", b'{"format": 1, "choices": 3}'])

@@ -6,6 +6,7 @@ to check against or fall back to.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ from torch import Tensor
 
 from opshim.impls.opencl.api import aten, composite, kernel
 from opshim.impls.opencl.ops._checks import accumulator, expect, expect_floats
+from opshim.impls.opencl.products import flash, tuning
 from opshim.impls.opencl.products.attention import Attention
+
+Tensors = tuple[Tensor, ...]
 
 _FUSED = aten._scaled_dot_product_flash_attention_for_cpu.default
 _WHOLE = aten.scaled_dot_product_attention.default
@@ -95,6 +99,18 @@ def _attention(
     return Attention(query.to(dtype), key.to(dtype), value.to(dtype), mask, causal, scale)
 
 
+def _fastest(name: str, call: Attention, run: Callable[[Attention], Tensors]) -> Tensors:
+    if not flash.suits(call):
+        return run(call)
+    samples, heads, queries, features = call.query.shape
+    return tuning.either(
+        f"{name} {call.causal} {call.mask is not None}",
+        (samples * heads, queries, call.key.shape[2], features),
+        lambda: run(flash.Flash(**vars(call))),
+        lambda: run(call),
+    )
+
+
 @kernel(_FUSED)
 def fused(
     query: Tensor,
@@ -106,7 +122,8 @@ def fused(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    out, logsumexp = _attention(query, key, value, dropout_p, is_causal, attn_mask, scale).forward()
+    call = _attention(query, key, value, dropout_p, is_causal, attn_mask, scale)
+    out, logsumexp = _fastest("attention", call, Attention.forward)
     return out.to(query.dtype), logsumexp
 
 
@@ -124,9 +141,10 @@ def fused_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    attention = _attention(query, key, value, dropout_p, is_causal, attn_mask, scale)
+    call = _attention(query, key, value, dropout_p, is_causal, attn_mask, scale)
     expect_floats(query, grad, out)
     expect(grad.shape == out.shape == query.shape, "an output and gradient of the query's shape")
     expect(logsumexp.shape == query.shape[:3], "a logsumexp for each query")
-    wide = (x.to(attention.query.dtype) for x in (grad, out, logsumexp))
-    return tuple(x.to(query.dtype) for x in attention.backward(*wide))
+    wide = [x.to(call.query.dtype) for x in (grad, out, logsumexp)]
+    gradients = _fastest("attention backward", call, lambda way: way.backward(*wide))
+    return tuple(x.to(query.dtype) for x in gradients)

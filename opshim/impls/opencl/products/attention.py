@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -21,7 +21,10 @@ from opshim.impls.opencl.products.schedules import TRIANGLE_REACH, scratch_eleme
 _ROWS = struct.Struct("10i")
 
 
-class Attention(NamedTuple):
+@dataclass(frozen=True)
+class Attention:
+    """Matrix products with a softmax between them. flash.py fuses these steps."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -29,58 +32,80 @@ class Attention(NamedTuple):
     causal: bool
     scale: float
 
-    def forward(self) -> tuple[Tensor, Tensor]:
+    def forward(self) -> tuple[Tensor, ...]:
         """The output, laid out as the query is, and each row's logsumexp."""
         out, logsumexp = empty_like(self.query), empty(self.query.shape[:3], self.query.dtype)
-        for index, part in self._parts():
-            weights = part._scores(part.query, part.key, self.scale)
-            part._each_row("weigh", weights, part.mask, logsumexp[index])
-            multiply(weights, part.value, out=out[index], triangle=self._only(Triangle.A_LOWER))
-            del weights
+        for index, part in self._parts(self._forward_room()):
+            part._attend(out[index], logsumexp[index])
         return out, logsumexp
 
     def backward(self, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Tensor, ...]:
         """The gradients of the query, key and value."""
         of_query, of_key, of_value = map(empty_like, (self.query, self.key, self.value))
         expected, logsumexp = (grad * out).sum(3).contiguous(), logsumexp.contiguous()
-        lower, upper = self._only(Triangle.A_LOWER), self._only(Triangle.A_UPPER)
-        for index, part in self._parts():
-            weights = part._scores(part.query, part.key, self.scale)
-            slopes = part._scores(grad[index], part.value, 1)
-            rows = (logsumexp[index], expected[index])
-            part._each_row("weigh_backward", weights, slopes, part.mask, *rows)
-            multiply(weights.mT, grad[index], out=of_value[index], triangle=upper)
+        lower = self._only(Triangle.A_LOWER)
+        for index, part in self._parts(self._room()):
+            tensors = (grad, logsumexp, expected, of_key, of_value)
+            slopes = part._attend_backward(*(x[index] for x in tensors))
             multiply(slopes, part.key, alpha=self.scale, out=of_query[index], triangle=lower)
-            multiply(slopes.mT, part.query, alpha=self.scale, out=of_key[index], triangle=upper)
-            del weights, slopes
+            del slopes
         return of_query, of_key, of_value
+
+    def _attend(self, out: Tensor, logsumexp: Tensor) -> None:
+        weights = self._scores(self.query, self.key, self.scale)
+        self._each_row("weigh", weights, self.mask, logsumexp)
+        multiply(weights, self.value, out=out, triangle=self._only(Triangle.A_LOWER))
+
+    def _attend_backward(
+        self, grad: Tensor, logsumexp: Tensor, expected: Tensor, of_key: Tensor, of_value: Tensor
+    ) -> Tensor:
+        """Fills the gradients of the key and value, and returns that of the scores."""
+        weights = self._scores(self.query, self.key, self.scale)
+        slopes = self._scores(grad, self.value, 1)
+        self._each_row("weigh_backward", weights, slopes, self.mask, logsumexp, expected)
+        upper = self._only(Triangle.A_UPPER)
+        multiply(weights.mT, grad, out=of_value, triangle=upper)
+        multiply(slopes.mT, self.query, alpha=self.scale, out=of_key, triangle=upper)
+        return slopes
 
     def _only(self, triangle: Triangle) -> Triangle:
         return triangle if self.causal else Triangle.NONE
 
-    def _parts(self) -> Iterator[tuple[tuple[slice, slice], Attention]]:
-        """Whole samples, or heads of one sample, whose scores fit the scratch memory."""
-        samples, heads, queries, _ = self.query.shape
-        room = max(scratch_elements(limits()) // (queries * self.key.shape[2]), 1)
+    def _room(self) -> int:
+        """How many heads' scores fit the scratch memory."""
+        return max(scratch_elements(limits()) // (self.query.shape[2] * self._pitch), 1)
+
+    def _forward_room(self) -> int:
+        return self._room()
+
+    def _parts(self, room: int) -> Iterator[tuple[tuple[slice, slice], Attention]]:
+        """Whole samples, or heads of one sample: at most `room` heads in all."""
+        samples, heads = self.query.shape[:2]
         for index in itertools.product(_pieces(samples, room // heads), _pieces(heads, room)):
-            tensors = (None if x is None else x[index] for x in self[:4])
-            yield index, self._make((*tensors, self.causal, self.scale))
+            query, key, value = self.query[index], self.key[index], self.value[index]
+            mask = None if self.mask is None else self.mask[index]
+            yield index, replace(self, query=query, key=key, value=value, mask=mask)
+
+    @property
+    def _pitch(self) -> int:
+        """Rows of scores are padded to whole vectors."""
+        return ceil_div(self.key.shape[2], 4) * 4
+
+    def _empty_scores(self) -> Tensor:
+        padded = empty((*self.query.shape[:3], self._pitch), self.query.dtype)
+        return padded[..., : self.key.shape[2]]
 
     def _scores(self, left: Tensor, right: Tensor, scale: float) -> Tensor:
-        """left @ right.mT, in rows that are padded to whole vectors."""
-        keys = right.shape[2]
-        scores = empty((*left.shape[:3], ceil_div(keys, 4) * 4), left.dtype)[..., :keys]
-        triangle = self._only(Triangle.C_LOWER)
-        return multiply(left, right.mT, alpha=scale, out=scores, triangle=triangle)
+        lower = self._only(Triangle.C_LOWER)
+        return multiply(left, right.mT, alpha=scale, out=self._empty_scores(), triangle=lower)
 
     def _each_row(self, kernel: str, scores: Tensor, *tensors: Tensor | None) -> None:
         samples, heads, queries, keys = scores.shape
         rows, items = samples * heads * queries, min(128, limits().group)
-        lanes = (
-            1 if limits().is_cpu else min(items, 8 if keys <= 256 else 16 if keys <= 1024 else 64)
-        )
+        lanes = 8 if keys <= 256 else 16 if keys <= 1024 else 64
+        lanes = 1 if limits().is_cpu else min(lanes, items)
         strides = (0,) * 4 if self.mask is None else self.mask.stride()
-        sizes = _ROWS.pack(rows, queries, keys, ceil_div(keys, 4) * 4, self.causal, heads, *strides)
+        sizes = _ROWS.pack(rows, queries, keys, self._pitch, self.causal, heads, *strides)
         program = source_program(
             read_source("attention.cl"),
             T=scores.dtype,

@@ -48,7 +48,7 @@ def library() -> Any:
 
 def run_if_faster(work: Contraction) -> bool:
     setting = os.environ.get("OPSHIM_OPENCL_CLBLAST")
-    worthwhile = work.multiplications >= _WORTH_ASKING and tuning.may_tune(work)
+    worthwhile = work.multiplications >= _WORTH_ASKING and tuning.may_tune(work.multiplications)
     if setting == "0" or not (setting == "1" or worthwhile) or not _suits(work):
         return False
     if setting != "1" and not _wins(work):

@@ -77,7 +77,7 @@ __kernel void finish(
     OPEN(p, batch);
     const int i = cell / grid.n, j = cell % grid.n;
     T_C sum = 0;
-#pragma unroll 4
+#pragma unroll 16
     for (int split = 0; split < grid.splits; split++) sum += PIECE(split, batch)[cell];
     put(&p, i, j, c_column(&p, j), sum);
 }

@@ -97,10 +97,10 @@ def read_source(*names: str) -> str:
 
 def defines_for(work: Contraction, tile: Tile) -> dict[str, Any]:
     defines = dict(work.defines, T=work.c.dtype, BM=tile.m, BN=tile.n, BK=tile.k)
+    defines |= {"TM": tile.item_m, "TN": tile.item_n}
     if tile.loop != "tiled":
         return defines | {"A_WIDTH": 1, "B_WIDTH": 1, "A_ALONG_K": 0, "B_ALONG_K": 0}
-    defines |= {"TM": tile.item_m, "TN": tile.item_n, "C_WIDTH": work.c_width}
-    defines["WHOLE_SLABS"] = work.k > 0 and work.k % tile.k == 0
+    defines |= {"C_WIDTH": work.c_width, "WHOLE_SLABS": work.k > 0 and work.k % tile.k == 0}
     for name, size, access in (("A", tile.m, work.a_access), ("B", tile.n, work.b_access)):
         width = access.width if size * tile.k >= tile.items * access.width else 1
         if access.along_k:

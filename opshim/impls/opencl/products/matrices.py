@@ -50,7 +50,12 @@ def describe(
     if triangle is Triangle.NONE and _better_transposed(c):
         a, b, c = b, a, c.mT
         bias = None if bias is None else bias.mT
-    strides = [_strides(a), _strides(b), _strides(c), (0,) * 4 if bias is None else _strides(bias)]
+    strides = [
+        strides_of(a),
+        strides_of(b),
+        strides_of(c),
+        (0,) * 4 if bias is None else strides_of(bias),
+    ]
     outer, inner, m, n = c.shape
     geometry = _GEOMETRY.pack(
         inner, *(s[d] for d in (0, 1) for s in strides), *(x for s in strides for x in s[2:])
@@ -69,7 +74,7 @@ def describe(
         batches=outer * inner,
         a_access=_access(a),
         b_access=_access(b),
-        c_width=_width(c, 3),
+        c_width=vector_width(c, 3),
         alpha=alpha,
         beta=beta,
         triangle=triangle,
@@ -83,19 +88,20 @@ def _better_transposed(c: Tensor) -> bool:
     return c.stride(2) < c.stride(3)
 
 
-def _strides(x: Tensor) -> tuple[int, ...]:
+def strides_of(x: Tensor) -> tuple[int, ...]:
     # A dimension of one element may have any stride, however large.
     return tuple(s if size > 1 else 0 for size, s in zip(x.shape, x.stride(), strict=True))
 
 
 def _access(x: Tensor) -> Access:
-    across, along = _strides(x)[2:]
+    across, along = strides_of(x)[2:]
     along_k = not across or 0 < along < across
-    return Access(along_k, _width(x, 3 if along_k else 2))
+    return Access(along_k, vector_width(x, 3 if along_k else 2))
 
 
-def _width(x: Tensor, dim: int) -> int:
-    strides = _strides(x)
+def vector_width(x: Tensor, dim: int) -> int:
+    """How many elements along `dim` can be loaded at once."""
+    strides = strides_of(x)
     others = (stride for d, stride in enumerate(strides) if d != dim)
     whole = strides[dim] == 1 and not any(size % 4 for size in (x.shape[dim], *others))
     return 4 if whole and aligned(x) else 1

@@ -13,7 +13,9 @@ from opshim.impls.opencl.products.contraction import (
 
 # A triangular operand has zeros this far past the diagonal, so no larger tile may be used on it.
 TRIANGLE_REACH = 128
-THIN_ROWS = 8
+THIN_ROWS = 4
+_THIN_COLUMNS = 9  # the most that a work-item sums
+_RESIDENT_ITEMS = 2048  # in one compute unit
 
 BLOCKED = Tile("blocked", 64, 64, 64, 64, 64)
 # Each tile with its rough speed, as a share of the best. A larger one loads less for each product.
@@ -23,6 +25,7 @@ TILES = {
     Tile("tiled", 64, 128, 16, 8, 8): 1.0,
     Tile("tiled", 128, 128, 8, 8, 8): 0.94,
     Tile("tiled", 64, 64, 16, 8, 4): 0.9,
+    Tile("tiled", 32, 128, 16, 4, 8): 0.78,
     Tile("tiled", 32, 32, 16, 4, 4): 0.64,
 }
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 16, 22, 32, 44, 64, 96, 128, 192, 256, 384, 512)
@@ -68,9 +71,18 @@ def _fits(tile: Tile, work: Contraction, limits: Limits) -> bool:
 def _thin(work: Contraction, limits: Limits) -> Schedule:
     items = min(128, limits.group)
     lanes = min(32, items) if work.b_access.along_k and work.k >= 32 else 1
-    rows = 1 if work.m == 1 else 4
-    tile = Tile("thin", rows, items // lanes, lanes, rows, 1)
-    return Schedule(tile, _filling(work, tile, 16 * limits.compute_units, 64 * lanes))
+    rows, columns = 1 if work.m == 1 else 4, 1
+    # Finding a step in an image costs more than its product, so several columns share that work.
+    if work.operands == "window.cl" and lanes == 1:
+        columns = 4
+    elif work.operands == "window.cl":
+        items = lanes = min(64, items)
+        columns = ceil_div(work.n, ceil_div(work.n, _THIN_COLUMNS))
+    elif work.n == 1 and lanes > 1:
+        lanes = items
+    tile = Tile("thin", rows, items // lanes * columns, lanes, rows, columns)
+    groups = _RESIDENT_ITEMS // items * limits.compute_units
+    return Schedule(tile, _filling(work, tile, groups, 32 * lanes))
 
 
 def _filling(work: Contraction, tile: Tile, groups: int, shortest: int) -> int:

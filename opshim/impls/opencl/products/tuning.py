@@ -8,8 +8,8 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,6 +27,8 @@ from opshim.impls.opencl.products.contraction import (
 )
 from opshim.impls.opencl.products.schedules import TILES, candidates, cost_of
 from opshim.impls.opencl.runtime import state
+
+T = TypeVar("T")
 
 _FORMAT = 1
 _MAX_FILE = 1 << 22
@@ -46,7 +48,7 @@ class Choices:
     """What was fastest on one device. A damaged or unwritable file only means tuning again."""
 
     def __init__(self, device: Limits) -> None:
-        kernels = read_source("matrix.cl", "window.cl", "contraction.cl", "tiled.cl")
+        kernels = read_source("matrix.cl", "window.cl", "contraction.cl", "tiled.cl", "flash.cl")
         identity = repr((device.platform, device.name, device.driver, kernels, list(TILES)))
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         self.path = cache_directory() / f"tuning-{digest}.json"
@@ -89,10 +91,10 @@ def choices() -> Choices:
     return _choices[device]
 
 
-def may_tune(work: Contraction) -> bool:
+def may_tune(multiplications: int) -> bool:
     # Timings vary, and with them the order in which sums are rounded.
     return (
-        work.multiplications >= _WORTH_TUNING
+        multiplications >= _WORTH_TUNING
         and not limits().is_cpu
         and not torch.are_deterministic_algorithms_enabled()
         and os.environ.get("OPSHIM_OPENCL_TUNE") != "0"
@@ -113,7 +115,7 @@ def run(work: Contraction) -> None:
     if not work.m * work.n * work.batches:
         return
     possible = candidates(work, limits())
-    if len(possible) > 1 and may_tune(work):
+    if len(possible) > 1 and may_tune(work.multiplications):
         with unrecorded():
             possible.insert(0, _tuned(work, possible))
     # A driver may refuse a large tile, for want of registers.
@@ -124,9 +126,29 @@ def run(work: Contraction) -> None:
     prepare(work, last)()
 
 
-def key_of(work: Contraction) -> str:
+def either(name: str, sizes: Sequence[int], first: Callable[[], T], second: Callable[[], T]) -> T:
+    """Runs the faster of two ways to do the same work: the first, unless it is timed and loses."""
+    with contextlib.suppress(Declined):
+        if not may_tune(math.prod(sizes)) or _first_wins(f"{name} {_rough(sizes)}", first, second):
+            return first()
+    return second()
+
+
+def _first_wins(key: str, first: Callable[[], object], second: Callable[[], object]) -> bool:
+    known = choices()
+    if key not in known.known:
+        with unrecorded():
+            known.remember(key, not known.spend() or seconds_of(first) <= seconds_of(second))
+    return known.known[key] is not False
+
+
+def _rough(sizes: Sequence[int]) -> list[int]:
     """Sizes within a factor of 1.2 share a key, so varying batches are not tuned for ever."""
-    sizes = [round(4 * math.log2(size)) for size in (work.m, work.n, work.k, work.batches)]
+    return [round(4 * math.log2(size)) for size in sizes]
+
+
+def key_of(work: Contraction) -> str:
+    sizes = _rough((work.m, work.n, work.k, work.batches))
     layout = [*map(int, (*work.a_access, *work.b_access)), work.c_width, int(work.triangle)]
     return f"{work.operands} {dict(work.defines)} {work.c.dtype} {layout} {sizes}"
 

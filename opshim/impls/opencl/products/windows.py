@@ -15,7 +15,9 @@ from torch import Tensor
 
 from opshim.impls.opencl.api import aligned, empty, limits
 from opshim.impls.opencl.products import tuning
-from opshim.impls.opencl.products.contraction import Access, Contraction
+from opshim.impls.opencl.products.contraction import Access, Contraction, ceil_div
+
+_MOST_PHASES = 4
 
 
 class Window(NamedTuple):
@@ -43,6 +45,9 @@ def backward_image(
     ordinary convolution with a part of the filter, and no product is spent on inserted zeros.
     """
     groups, rank = window.groups, len(size)
+    alike = all(taps % s == 0 for taps, s in zip(weight.shape[2:], window.stride, strict=True))
+    if alike and set(window.dilation) == {1} and math.prod(window.stride) > _MOST_PHASES:
+        return _phases_as_channels(grad, weight, bias, window, size)
     out = empty((grad.shape[0], weight.shape[1] * groups, *size), grad.dtype)
     axes = zip(size, weight.shape[2:], *window[:3], strict=True)
     phases = list(itertools.product(*(_phases(*axis) for axis in axes)))
@@ -52,10 +57,32 @@ def backward_image(
     for phase in phases:
         pixels, taps, padding, dilation = zip(*phase, strict=True)
         part = swapped[(..., *taps)].contiguous().flatten(0, 1)
-        _slide(
-            grad, part, bias, out[(..., *pixels)], Window((1,) * rank, padding, dilation, groups)
-        )
+        plain = Window((1,) * rank, padding, dilation, groups)
+        _slide(grad, part, bias, out[(..., *pixels)], plain)
     return out
+
+
+def _phases_as_channels(
+    grad: Tensor, weight: Tensor, bias: Tensor | None, window: Window, size: Sequence[int]
+) -> Tensor:
+    """Phases of equally many taps, as channels of one convolution that are then interleaved."""
+    stride, groups, rank = window.stride, window.groups, len(size)
+    taps = [n // s for n, s in zip(weight.shape[2:], stride, strict=True)]
+    split = weight.view(
+        groups, -1, weight.shape[1], *itertools.chain(*zip(taps, stride, strict=True))
+    )
+    phases, steps = range(4, split.dim(), 2), range(3, split.dim(), 2)
+    filters = split.permute(0, 2, *phases, 1, *steps).contiguous().view(-1, split.shape[1], *taps)
+    if bias is not None:
+        bias = bias.unsqueeze(1).expand(-1, math.prod(stride)).contiguous()
+    skipped, cropped = zip(*map(divmod, window.padding, stride), strict=True)
+    cells = [ceil_div(c + n, s) for c, n, s in zip(cropped, size, stride, strict=True)]
+    backwards = Window((1,) * rank, [-n for n in skipped], (-1,) * rank, groups)
+    out = forward(grad, filters, bias, backwards, cells).view(len(grad), -1, *stride, *cells)
+    order = itertools.chain(*((2 + rank + d, 2 + d) for d in range(rank)))
+    whole = [n * s for n, s in zip(cells, stride, strict=True)]
+    out = out.permute(0, 1, *order).reshape(*out.shape[:2], *whole)
+    return out[(..., *(slice(c, c + n) for c, n in zip(cropped, size, strict=True)))].contiguous()
 
 
 def _phases(
