@@ -26,7 +26,7 @@ from opshim._torch import scripts
 from opshim._torch.arguments import tensors_in
 from opshim._torch.identity import transplant
 from opshim.replacing import around
-from opshim.script.mixing import Mixer, is_in_place
+from opshim.script.mixing import Mixer
 from opshim.script.redirect import Redirect
 
 
@@ -78,7 +78,7 @@ class Adoption(TorchFunctionMode):
         if result.device.type == self._device.type:
             if self.state is State.WATCHING:
                 self.state = State.RETIRED
-        elif result.grad_fn is not None and not is_in_place(func):
+        elif _is_differentiated(result, args):
             # Training without modules. Only the result tells computing from a look at the shape.
             weights = [t for t in tensors_in(args) if t.is_cpu and t.is_leaf and t.requires_grad]
             if weights and self.begin():
@@ -155,6 +155,12 @@ class Adoption(TorchFunctionMode):
 
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
+
+
+def _is_differentiated(result: Tensor, args: tuple[Any, ...]) -> bool:
+    # An argument that comes back may be a view that raises when it is asked for its `grad_fn`.
+    is_new = torch.is_grad_enabled() and not any(result is given for given in args)
+    return is_new and result.grad_fn is not None
 
 
 def _is_building_a_module() -> bool:

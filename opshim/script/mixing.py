@@ -32,7 +32,7 @@ _WRITING_METHODS = frozenset(
 )
 
 
-def is_in_place(func: Callable[..., Any]) -> bool:
+def _is_in_place(func: Callable[..., Any]) -> bool:
     name = getattr(func, "__name__", "")
     return name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
 
@@ -66,7 +66,7 @@ class Mixer:
             return func(*args, **kwargs)
         elif kwargs.get("out") is not None:
             home = tensors_in([kwargs["out"]])[0].device
-        elif is_in_place(func) or name == "__getitem__":
+        elif _is_in_place(func) or name == "__getitem__":
             # What is written to cannot be swapped for a copy, and what is indexed may be all the
             # script's data.
             home = tensors[0].device

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim.backends import live
 from opshim.replacing import around, class_like, replace
 from opshim.script.callers import Caller, by_caller, caller_of
 from opshim.script.redirect import Redirect
@@ -47,12 +48,21 @@ def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
     for namespace, audience in audiences.items():
         if namespace == kind:
             continue
-        for owner in (getattr(torch, namespace), getattr(torch.backends, namespace)):
+        owners = [getattr(torch, namespace), getattr(torch.backends, namespace)]
+        for owner in owners + ([torch.cuda.random, torch.cuda.memory] * (namespace == "cuda")):
             for name in functions.keys() & vars(owner).keys():
                 # A library that is handed the device may synchronise it without asking first.
                 least = audience if name in ("is_available", "is_built") else Caller.LIBRARY
                 replace(stack, owner, name, by_caller(least, functions[name], getattr(owner, name)))
+    accelerator = getattr(torch, "accelerator", None)
+    if kind not in (*live.BUILT_IN, "cpu") and hasattr(accelerator, "get_memory_info"):
+        # It raises for these backends, and `device_map="auto"` would then choose the CPU.
+        replace(stack, accelerator, "get_memory_info", functions["mem_get_info"])
     if kind != "cuda":
+        if "USE_HUB_KERNELS" not in os.environ:
+            # Or Transformers, told of CUDA, downloads CUDA kernels for its layers.
+            os.environ["USE_HUB_KERNELS"] = "NO"
+            stack.callback(os.environ.pop, "USE_HUB_KERNELS", None)
         _classes(stack, functions["synchronize"])
         _tensor_types(stack, redirect)
         for name in ("range_push", "range_pop", "mark"):

@@ -37,8 +37,8 @@ class Process:
         self.notes: list[str] = []
         self.device = self._open_device(quiet=is_worker)
         self._stack = stack = ExitStack()
-        atexit.register(stack.close)
         self._session = stack.enter_context(opshim.patch(report=False, **job.options))
+        atexit.register(stack.close)
         self._start_counting(inherited=None)
         self._saving = threading.RLock()
         if hasattr(os, "register_at_fork"):

@@ -165,6 +165,14 @@ def _loading(stack: ExitStack, redirect: Redirect) -> None:
     ) -> Any:
         return original(f, redirect(map_location), *a, **k)
 
+    @around(stack, torch.jit, "load")
+    def load_script(
+        original: Callable[..., Any], f: Any, map_location: Any = None, *a: Any, **k: Any
+    ) -> Any:
+        if redirect(map_location) != redirect.device:
+            return original(f, map_location, *a, **k)
+        return original(f, "cpu", *a, **k).to(redirect.device)
+
 
 def _mixed_precision(stack: ExitStack, redirect: Redirect) -> None:
     def retype(owner: Any, name: str, keyword: str, position: int, implied: bool) -> None:

@@ -10,8 +10,6 @@ import opshim
 from coverage_reports.models import MODELS
 from tests.support import require
 
-QUICK = ("GPT-2", "ViT", "Whisper")
-
 
 def build(name):
     require(MODELS[name].library.replace("-", "_"))
@@ -34,14 +32,7 @@ def train(model, inputs, device):
     return losses, {n: p.grad.cpu() for n, p in model.named_parameters() if p.grad is not None}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
-        for name, model in MODELS.items()
-        if model.library == "transformers"
-    ],
-)
+@pytest.mark.parametrize("name", [n for n, m in MODELS.items() if m.library == "transformers"])
 def test_training_steps_match_the_cpu(device, name):
     model, inputs = build(name)
     expected = train(model, inputs, "cpu")

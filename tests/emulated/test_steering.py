@@ -13,6 +13,8 @@ from torch import nn
 import opshim
 from opshim.script.steering import steer
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+
 
 @contextmanager
 def steered(device):
@@ -39,6 +41,13 @@ def from_checkpoint(map_location):
     torch.save(torch.ones(2), file)
     file.seek(0)
     return torch.load(file, map_location=map_location)
+
+
+def from_torchscript(map_location):
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(nn.LayerNorm(2), torch.ones(2)), file)
+    file.seek(0)
+    return torch.jit.load(file, map_location).weight
 
 
 def on_directml():
@@ -84,6 +93,7 @@ WAYS = {
     "map_location device": lambda: from_checkpoint(torch.device("mps")),
     "map_location dict": lambda: from_checkpoint({"cpu": "cuda:1"}),
     "map_location function": lambda: from_checkpoint(lambda storage, _: storage.cuda(0)),
+    "map_location script": lambda: from_torchscript("cuda"),
     "torch_directml": on_directml,
     "pytorch_ocl": on_ocl,
     "pinned": lambda: torch.ones(2, pin_memory=True).pin_memory().cuda(non_blocking=True),
@@ -115,6 +125,7 @@ def test_the_script_is_told_that_accelerators_exist_and_torch_is_not(device):
         torch.cuda.synchronize()
         end.record()
         assert start.elapsed_time(end) > 0
+        torch.cuda.random.set_rng_state(torch.cuda.random.get_rng_state())
         with torch.random.fork_rng():
             torch.manual_seed(0)
     assert not torch.cuda.is_initialized()
@@ -184,6 +195,7 @@ def test_data_parallel_runs_on_the_one_device(device):
 
 def with_modules():
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+    nn.init.orthogonal_(model[0].weight)
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
     criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2, 3]))
     data = torch.utils.data.TensorDataset(torch.randn(12, 4), torch.randint(3, (12,)))
