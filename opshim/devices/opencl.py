@@ -56,7 +56,11 @@ class _Memory:
         return runtime.current().allocate(nbytes)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        transfers.copy(target, source)
+        try:
+            return transfers.copy(target, source)
+        except Declined as declined:
+            reason = str(declined)
+        _decline(torch.ops.aten.copy_.default, (target, source), {}, reason)
 
 
 class OpenCLModule(skeleton.DeviceModule):

@@ -55,6 +55,8 @@ MAKERS = {
     "arange": lambda d: torch.arange(7, -2, -2, device=d),
     "float arange": lambda d: torch.arange(0, 1, 0.1, device=d),
     "linspace": lambda d: torch.linspace(-1, 2, 8, device=d),
+    "logspace": lambda d: torch.logspace(-3, 9, 7, device=d),
+    "polar": lambda d: torch.polar(*sample(torch.float32).to(d)),
     "eye": lambda d: torch.eye(2, 3, device=d),
     "strided fill": lambda d: sample(torch.float32).clone().to(d)[:, 1].fill_(7)._base,
     "cat": lambda d: torch.cat([sample(torch.float32).to(d), sample(torch.int64).to(d)[:, :1]], 1),

@@ -20,6 +20,8 @@ INTEGERS = [1, -1, 2, -3, 5, 7, -128, 127, 70, 0]
 OTHER_DTYPES = [torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.uint8, torch.bool]
 ARGUMENTS = {"min_val": -0.5, "max_val": 2, "min": -1, "max": 2, "self_is_result": False}
 ARGUMENTS |= {"is_result": False, "decimals": 1, "rounding_mode": "floor", "eps": 0.1}
+# At NaN the CPU gives 0 in its vector loop, and the gradient in the loop for the remainder.
+UNDECIDED_AT_NAN = ("hardtanh_backward", "hardshrink_backward", "softshrink_backward")
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 
@@ -66,6 +68,8 @@ def check_formula(name, dtype, device, every_overload):
     ops = [op for op in ops if op in registry.table()]
     for op in ops if every_overload else ops[:1]:
         args, kwargs = call_of(name, op, dtype)
+        if name in UNDECIDED_AT_NAN and dtype.is_floating_point:
+            args[1] = args[1][:-1]
         try:
             expected = op(*args, **kwargs)
         except (RuntimeError, TypeError):
@@ -171,6 +175,27 @@ def test_a_plan_tells_aliases_and_numbers_apart(device):
         assert torch.equal(actual.cpu().signbit(), expected.signbit())
     on_both(lambda x: x[:4].add_(x.clone()[4:]), device, x)
     on_both(lambda x: x[:4].add_(x[4:]), device, x)
+
+
+SPECIAL = {
+    "i0e": torch.special.i0e,
+    "i1": lambda x: torch.special.i1(x.clamp(max=80)),
+    "erfcx": torch.special.erfcx,
+    "log_ndtr": lambda x: torch.special.log_ndtr(-x),
+    "ndtri": lambda x: torch.special.ndtri(x / 1001),
+    "zeta": lambda x: torch.special.zeta(x.clamp(max=9) + 1.5, x.flip(0) + 0.1),
+    "trigamma": lambda x: torch.polygamma(1, x),
+    "polygamma": lambda x: torch.polygamma(3, x),
+    "frexp": lambda x: torch.cat(torch.frexp(x)),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_functions_keep_their_digits_over_the_whole_range(device, name):
+    x = torch.logspace(-6, 3, 400)
+    torch.testing.assert_close(
+        SPECIAL[name](x.to(device)).cpu().double(), SPECIAL[name](x.double()), rtol=1e-5, atol=1e-30
+    )
 
 
 def test_tanh_saturates(device):

@@ -37,6 +37,8 @@ CONTINUOUS = {
     "exponential": (lambda x: x.exponential_(3), D.Exponential(3.0)),
     "cauchy": (lambda x: x.cauchy_(1, 2), D.Cauchy(1, 2)),
     "gamma": (lambda x: torch._standard_gamma(x + 2.5), D.Gamma(2.5, 1)),
+    "dirichlet": (lambda x: torch._sample_dirichlet(x.view(-1, 2) + 1)[:, 0], D.Uniform(0, 1)),
+    "rrelu": (lambda x: F.rrelu(x - 1, 0.25, 0.5, training=True), D.Uniform(-0.5, -0.25)),
     "small gamma": (lambda x: torch._standard_gamma(x + 0.4), D.Gamma(0.4, 1)),
 }
 

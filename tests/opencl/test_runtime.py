@@ -1,9 +1,11 @@
 """Memory, errors, threads and the cache of programs."""
 
+import dataclasses
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pyopencl as cl
 import pytest
 import torch
 
@@ -70,6 +72,34 @@ def test_out_of_memory_empties_the_pool_then_raises(device, monkeypatch):
     assert held[-1].item() == 0
 
 
+def test_memory_that_runs_out_at_a_launch(device, monkeypatch):
+    enqueue, failures = current()._enqueue, [1]
+
+    def failing(*launch):
+        if failures and failures.pop():
+            raise cl.MemoryError("clEnqueueNDRangeKernel failed: MEM_OBJECT_ALLOCATION_FAILURE")
+        return enqueue(*launch)
+
+    monkeypatch.setattr(current(), "_enqueue", failing)
+    assert torch.ones(2, device=device).tolist() == [1, 1]
+    failures += [1, 1]
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.ones(2, device=device)
+
+
+def test_a_device_without_float64_sends_it_through_the_cpu(device, monkeypatch):
+    monkeypatch.setattr(current(), "limits", dataclasses.replace(current().limits, fp64=False))
+    monkeypatch.setattr(current(), "programs", {})
+    replay.forget_plans()
+    with opshim.patch(report=False, trace=False) as session:
+        x = torch.arange(3.0, device=device) * 0.1
+        assert not session.report.gaps
+        result = (x.double() + 1e-12).float().cpu()
+    replay.forget_plans()
+    assert torch.equal(result, ((torch.arange(3.0) * 0.1).double() + 1e-12).float())
+    assert any("no float64" in row.reason for row in rows(session.report, route="cpu"))
+
+
 def test_more_than_the_device_has(device):
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(1 << 45, device=device)
@@ -81,10 +111,11 @@ def test_too_many_elements_are_refused(device):
         column + column.t()
 
 
-def test_a_tensor_past_the_limit_takes_another_route(device, monkeypatch):
+@pytest.mark.parametrize("trace", [False, True])
+def test_a_tensor_past_the_limit_takes_another_route(device, monkeypatch, trace):
     monkeypatch.setattr(memory, "MAX_ELEMENTS", 1000)
     host = torch.randn(1234)
-    with opshim.patch(report=False) as session:
+    with opshim.patch(report=False, trace=trace) as session:
         x = host.to(device)
         x[1::2] = x[-617:].abs()
         assert torch.equal(x[1::2].cpu(), host[-617:].abs())

@@ -217,7 +217,8 @@ def _source(
         for k in inputs
     )
     lanes = ", ".join(apply(f"v{{k}}_.{lane}") for lane in "xyzw")
-    source = f"""{read_sources("pointwise.cl")}
+    files = ("pointwise.cl", "special.cl") if "special_" in expression else "pointwise.cl"
+    source = f"""{read_sources(files)}
 static inline T0_C apply_({", ".join([f"C {name}" for name in tensors] + fixed) or "void"}) {{
     return TO_RESULT({expression});
 }}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -84,12 +83,7 @@ def table() -> dict[Op, Function]:
     """Every op with a kernel, the in-place and `out=` forms of functional ones included."""
     package = importlib.import_module(f"{__package__}.ops")
     for module in pkgutil.iter_modules(package.__path__):
-        try:
-            importlib.import_module(f"{package.__name__}.{module.name}")
-        except Exception as error:
-            warnings.warn(
-                f"the OpenCL kernels of {module.name} did not load: {error!r}", stacklevel=2
-            )
+        importlib.import_module(f"{package.__name__}.{module.name}")
     found = dict(_WRITTEN)
     for name in {op.name().partition("::")[2].partition(".")[0] for op in _WRITTEN}:
         for op in family(name):

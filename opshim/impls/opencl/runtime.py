@@ -142,7 +142,10 @@ class Runtime:
             # which takes fifty times as long as these, the calls of pyopencl's own invoker.
             kernel._set_arg_buf_multi(values)
             kernel._set_arg_multi(objects)
-            event = self._enqueue(self.queue, kernel, global_size, local_size)
+            try:
+                event = self._enqueue(self.queue, kernel, global_size, local_size)
+            except self._cl.MemoryError:
+                event = self._enqueue_again(kernel, global_size, local_size)
             self.launches = count = self.launches + 1
         if not count % _FLUSH_EVERY:
             self.queue.flush()
@@ -150,6 +153,15 @@ class Runtime:
                 earlier, self._milestone = self._milestone, event
                 if earlier is not None:
                     earlier.wait()
+
+    def _enqueue_again(self, *launch: Any) -> Any:
+        """A driver that pages buffers in and out finds out only at a launch that they do not fit."""
+        self.pool.empty()
+        self.queue.finish()
+        try:
+            return self._enqueue(self.queue, *launch)
+        except self._cl.MemoryError as error:
+            raise torch.cuda.OutOfMemoryError(f"OpenCL device out of memory: {error}") from None
 
     def write(self, block: Block, offset: int, source: Tensor) -> None:
         """Copies a dense CPU tensor's bytes to `offset` bytes into the block."""

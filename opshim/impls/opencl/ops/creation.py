@@ -20,7 +20,7 @@ from opshim.impls.opencl.api import (
     program,
     scalar,
 )
-from opshim.impls.opencl.elementwise import move
+from opshim.impls.opencl.elementwise import elementwise, move
 from opshim.impls.opencl.layout import broadcast_shape
 from opshim.impls.opencl.transfers import copy
 
@@ -148,6 +148,16 @@ def linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Tensor:
     return _sequence(out, steps, start, end, step, max(steps // 2, 1))
 
 
+@kernel(aten.logspace.out)
+def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, out: Tensor) -> Tensor:
+    if not out.is_floating_point() or not limits().fp64:
+        raise Declined("the exponents need float64, and the result must be floating-point")
+    exponents = linspace(start, end, steps, out=empty((max(steps, 0),), torch.float64))
+    if out.numel() != steps:
+        out.resize_(steps)
+    return elementwise("pow(b, e)", {"e": exponents.view(out.shape), "b": base}, out=out)
+
+
 @kernel(aten.eye.out, aten.eye.m_out, any_dtype=True)
 def eye(rows: int, columns: int | None = None, *, out: Tensor) -> Tensor:
     shape = (rows, rows if columns is None else columns)
@@ -165,3 +175,10 @@ def make_complex(real: Tensor, imaginary: Tensor) -> Tensor:
     for place, part in zip(torch.view_as_real(result).unbind(-1), (real, imaginary), strict=True):
         copy(place, part)
     return result
+
+
+@kernel(aten.polar.default)
+def polar(length: Tensor, angle: Tensor) -> Tensor:
+    if length.dtype != angle.dtype:
+        raise Declined("the length and the angle must have one dtype")
+    return make_complex(length * angle.cos(), length * angle.sin())

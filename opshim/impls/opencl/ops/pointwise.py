@@ -158,14 +158,6 @@ _analytic("logit", _logit)
 define("logit_backward", _logit_backward)
 
 
-@kernel(aten.polygamma.default)
-def polygamma(order: int, x: Tensor) -> Tensor:
-    if order not in (0, 1):
-        raise Declined("the OpenCL kernel has the orders 0 and 1")
-    function = "trigamma" if order else "digamma"
-    return Formula(f"{function}(a)", result="float").apply({"a": x}, "a", None)
-
-
 for _name, _operator in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items():
     _everywhere(_name, f"a {_operator} b", result="bool")
 _everywhere("logical_and", "a != 0 && b != 0", result="bool")

@@ -21,6 +21,7 @@ from opshim.impls.opencl.api import (
     empty,
     empty_like,
     kernel,
+    limits,
     no_replay,
     program,
     scalar,
@@ -188,6 +189,31 @@ def standard_gamma(shape: Tensor, generator: Any = None) -> Tensor:
     smallest = torch.finfo(shape.dtype).tiny
     _launch(out, shape.contiguous(), draw, _seed(generator), (smallest,), 0, 0)
     return out
+
+
+@_random(aten._sample_dirichlet.default)
+def dirichlet(concentration: Tensor, generator: Any = None) -> Tensor:
+    # With small concentrations, every float32 draw of a row can underflow.
+    expect(concentration.dim() and limits().fp64, "a dimension, and a device with float64")
+    draws = standard_gamma(_floats(concentration).double(), generator)
+    shares = (draws / draws.sum(-1, keepdim=True)).to(concentration.dtype)
+    return shares.clamp_(torch.finfo(shares.dtype).tiny, _stored_bounds(0, 1, shares.dtype)[1])
+
+
+@_random(aten.rrelu_with_noise.default)
+def rrelu(
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Tensor:
+    if not training:
+        return aten.leaky_relu(_floats(x), (lower + upper) / 2)
+    expect(noise.shape == x.shape, "noise of the input's shape")
+    slopes = uniform_(empty_like(x), lower, upper, generator=generator)
+    return x * elementwise("x <= 0 ? s : 1", {"x": x, "s": slopes}, out=noise)
 
 
 @_random(aten.multinomial.default)
