@@ -62,6 +62,7 @@ def _integers() -> None:
     torch.searchsorted(x[0].sort().values, 2.5)
     torch.bucketize(3, x[0].sort().values, right=True)
     x.to(torch.uint8).sum(1)
+    aten._unique(x, True, True)
 
 
 def run_all() -> None:
@@ -74,9 +75,21 @@ def run_all() -> None:
     for dim, shape in ((0, (3, 1, 1)), (2, (1, 1, 5))):
         v, g = torch.randn(3, 4, 5, requires_grad=True), torch.randn(shape, requires_grad=True)
         aten._weight_norm_interface(v, g, dim)[0].backward(torch.randn(3, 4, 5))
+    for mode in ("reflect", "replicate"):
+        volume = torch.randn(2, 3, 4, 5, requires_grad=True)
+        torch.nn.functional.pad(volume, (1, 2, -1, 3, 2, 0), mode).square().sum().backward()
     x = torch.randn(4, 6)
+    torch.normal(1.0, x.abs())
     aten.norm(x, 3, [1], True)
     aten.norm(x, None, [], False, dtype=torch.float32)
+    indices, offsets = torch.tensor([3, 1, 1, 0, 2]), torch.tensor([0, 2, 2])
+    for mode, shares in ((0, torch.rand(5)), (1, None)):
+        settings = (False, mode, False, shares, False, 1)
+        aten._embedding_bag_forward_only(x, indices, offsets, *settings)
+        y, bags, *sizes = aten._embedding_bag(x, indices, offsets, *settings)
+        aten._embedding_bag_dense_backward(y, indices, bags, *sizes, 4, False, mode, shares, 1)
+        aten._embedding_bag_backward(y, indices, offsets, bags, *sizes, 4, *settings[:4], 1)
+        aten._embedding_bag_per_sample_weights_backward(y, x, indices, offsets, bags, 0, 1)
     aten.embedding_renorm(x, torch.tensor([[0, 2], [2, 3]]), 2.0, 2.0)
 
 

@@ -24,6 +24,8 @@ def unspecified_results(op: Any, args: Any) -> set[int]:
     mask = args[-1] if args and isinstance(args[-1], list) else []
     if "backward" in op.name() and mask and all(isinstance(flag, bool) for flag in mask):
         return {i for i, wanted in enumerate(mask) if not wanted}
+    if op.name() in ("aten::_embedding_bag", "aten::_embedding_bag_forward_only"):
+        return {1, 2, 3}
     return set()
 
 
@@ -36,9 +38,58 @@ class Known:
     message: str = ""
     dtypes: str = "*"
     targets: str = "*"
+    #: It holds only for samples with special values.
+    special: bool = False
 
 
-KNOWN: tuple[Known, ...] = ()
+def _of_decompositions(reason: str, message: str, **scope: Any) -> Known:
+    """A difference in some op's decomposition, whichever entry reaches it."""
+    return Known("*", reason, message, targets="cpu", **scope)
+
+
+KNOWN: tuple[Known, ...] = (
+    _of_decompositions(
+        "the CPU's kernel ignores the strides of its out= tensor",
+        r"aten::(_native_batch_norm_legit\.\w*out|avg_pool3d\.out|narrow_copy\.out): result",
+    ),
+    Known(
+        "_softmax_backward_data",
+        "on torch 2.4, the CPU's kernel ignores the strides of the softmax's result",
+        r"^aten::_softmax_backward_data\S*: result 0: \S+, not nan",
+    ),
+    _of_decompositions(
+        "torch 2.4 has no half-precision CPU kernel for it, as later releases do",
+        r"aten::(adaptive_max_pool3d|grid_sampler|isin|max_unpool|re\w+ion_pad)\S*: accepts",
+        dtypes="float16 bfloat16",
+    ),
+    Known(
+        "nn.functional.conv3d",
+        "a sum of 1,320 products, taken in another order, differs in the sixth digit",
+        r"convolution_backward: result 1: 9\.41",
+    ),
+    _of_decompositions(
+        "at a NaN, the CPU's vector loop gives 0 and its scalar loop the gradient",
+        r"aten::(hardshrink|softshrink|hardtanh)_backward: .*, not -?0\.0,",
+        special=True,
+    ),
+    _of_decompositions(
+        "infinity is right, and the CPU gives NaN or, at a pole, a rounding error",
+        r"aten::(gelu|polygamma|native_layer_norm|(var|std)_mean)\S*: result .: -?inf, not",
+        special=True,
+    ),
+    Known(
+        "nn.functional.conv*3d",
+        "kernels differ in whether they multiply the zero padding by an infinite weight",
+        ", not nan|: nan, not",
+        special=True,
+    ),
+    Known(
+        "*grid_sample*",
+        "the CPU's kernel crashes on a reflected NaN coordinate",
+        "Segmentation fault",
+        special=True,
+    ),
+)
 
 
 def _among(name: str, patterns: str) -> bool:
@@ -51,6 +102,7 @@ def explain(outcome: Outcome, plan: Plan) -> str:
         known
         for known in KNOWN
         if _among(outcome.entry, known.entries)
+        and (plan.special or not known.special)
         and _among(outcome.dtype, known.dtypes)
         and _among(plan.emulate or plan.device or "", known.targets)
     ]

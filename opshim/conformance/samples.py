@@ -136,7 +136,7 @@ class Placer:
     layout: str
     dtypes: dict[torch.dtype, torch.dtype] = field(default_factory=dict)
     buffers: list[Tensor] = field(default_factory=list)
-    _storages: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
+    _storages: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def sample(self, name: str, sample: Sample, grad: bool) -> tuple[list[Any], dict[str, Any]]:
         def place(x: Any) -> Any:
@@ -164,8 +164,9 @@ class Placer:
         key = (x.untyped_storage().data_ptr(), x.dtype)
         if key not in self._storages or not x.numel():
             whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
-            self._storages[key] = self._buffer(whole)
-        return self._storages[key].as_strided(x.shape, x.stride(), x.storage_offset())
+            # `whole` is held, or a later tensor could get its address and pass for a view of it.
+            self._storages[key] = self._buffer(whole), whole
+        return self._storages[key][0].as_strided(x.shape, x.stride(), x.storage_offset())
 
     def _buffer(self, flat: Tensor) -> Tensor:
         flat = flat.to(self.dtypes.get(flat.dtype, flat.dtype), copy=True).to(self.device)

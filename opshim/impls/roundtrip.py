@@ -70,8 +70,8 @@ class _Trip:
         self.written = _on_device([schema.get(name, args, kwargs) for name in names])
         values = {**dict(zip(schema.names, args, strict=False)), **kwargs}
         read = _on_device([value for name, value in values.items() if name not in schema.unread])
-        self._share_memory(read)
         needed = set(map(id, read))
+        self._share_memory(read)
         for tensor in self.written:
             if id(tensor) not in needed and id(tensor) not in self.hosts:
                 self.hosts[id(tensor)] = _blank(tensor, schema.is_random)
@@ -90,8 +90,11 @@ class _Trip:
     def _copy_together(self, tensors: list[Tensor]) -> None:
         views = {transfer.place_of(tensor): tensor for tensor in tensors}
         if len(views) == 1 or transfer.only_interleave(list(views.values())):
-            hosts = {key: transfer.to_host(t, by_span=self.by_span) for key, t in views.items()}
-            self.hosts.update((id(t), hosts[transfer.place_of(t)]) for t in tensors)
+            for place in views:
+                alike = [tensor for tensor in tensors if transfer.place_of(tensor) == place]
+                if len(alike) > 1:
+                    host = transfer.to_host(alike[0], by_span=self.by_span)
+                    self.hosts.update((id(tensor), host) for tensor in alike)
             return
         # The widest dtype's elements line up with those of every other view of this memory.
         widest = max(tensors, key=Tensor.element_size)

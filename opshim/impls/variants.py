@@ -72,6 +72,8 @@ def adapt(op: Op, function: Function) -> Function:
         outs = {name: kwargs.pop(name) for name in schema.outs}
         targets = list(outs.values()) or [args[0]]
         if isinstance(targets[0], Tensor):
+            if schema.is_random and not targets[0].is_contiguous():
+                raise Declined("what is drawn depends on the layout of the tensor to fill")
             _check_overlap(targets, tensors_in(args), overwritable)
         if is_factory:
             kwargs.update(dtype=targets[0].dtype, device=targets[0].device)
@@ -101,6 +103,8 @@ def _check_overlap(targets: list[Tensor], inputs: list[Tensor], overwritable: in
     The first `overwritable` inputs, or all of them, may be the very tensor that is written.
     """
     for target in targets:
+        if transfer.span(target) < target.numel():
+            raise Declined("it would write to one place twice")
         memory = memory_id(target)
         for position, other in enumerate(inputs):
             if other is target or memory_id(other) == memory:

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from opshim._torch.dispatcher import IMPLICIT, has_kernel
 from opshim._torch.ops import lookup
 from opshim.conformance import exercises, reasons, samples, shadow
 from opshim.conformance.results import Plan
@@ -23,10 +24,11 @@ ONLY_ON_DEVICES = {
 
 def check(plan, watcher=None):
     require("expecttest")
-    chosen = samples.select(plan)
+    # With special values, the CPU's own kernel for this one crashes the process.
+    chosen = [each for each in samples.select(plan) if not (plan.special and "grid_" in each[0])]
     outcomes = [shadow.check_entry(*each, plan, shadow=watcher) for each in chosen]
     unexplained = [o for o in outcomes if o.bad and not reasons.explain(o, plan)]
-    assert not [f"{o.entry} {o.dtype}: {o.failures[0]}" for o in unexplained]
+    assert not unexplained, "\n".join(f"{o.key}: {o.failures[0]}" for o in unexplained)
     return outcomes
 
 
@@ -34,12 +36,20 @@ def test_each_decomposition_is_reached_and_matches_the_cpu():
     watcher = shadow.Shadow()
     forms = ["value", "grad", "errors"]
     check(
-        Plan(decompositions=True, forms=forms, layouts=["given"], samples=5, largest=3000), watcher
+        Plan(
+            device="cpu",
+            decompositions=True,
+            forms=forms,
+            layouts=["given"],
+            samples=5,
+            largest=3000,
+        ),
+        watcher,
     )
     with watcher:
         exercises.run_all()
     assert not watcher.problems
-    written = {name for name in registry.own() if lookup(name)}
+    written = {name for name in registry.own() if lookup(name) and not has_kernel(name, IMPLICIT)}
     assert written - watcher.served - ONLY_ON_DEVICES == set()
 
 
@@ -52,7 +62,14 @@ def test_a_seeded_slice_in_other_dtypes_and_layouts(special):
         *([] if special else ["int64", "bool", "complex64"]),
     ]
     sizes = {"slice": 150, "samples": 2, "largest": 1000}
-    plan = Plan(decompositions=True, dtypes=dtypes, layouts=["strided"], special=special, **sizes)
+    plan = Plan(
+        device="cpu",
+        decompositions=True,
+        dtypes=dtypes,
+        layouts=["strided"],
+        special=special,
+        **sizes,
+    )
     assert any(outcome.status == "passed" for outcome in check(plan))
 
 

@@ -1,4 +1,4 @@
-"""Batch and weight normalisation."""
+"""Batch norm, weight norm and softmax."""
 
 from __future__ import annotations
 
@@ -26,6 +26,14 @@ def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *settings: 
 def batch_norm_with_update(*args: Any) -> Any:
     reserve = args[0].new_empty(0, dtype=torch.uint8)
     return *aten.native_batch_norm(*args[:5], True, *args[5:]), reserve
+
+
+@decomposes("_softmax_backward_data")
+def softmax_backward(grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    need(y.is_floating_point() and grad.dtype == y.dtype == input_dtype, "one real type")
+    need(grad.shape == y.shape, "a gradient like the result")
+    grad, y = widen(grad), widen(y)
+    return (y * (grad - (grad * y).sum(dim, keepdim=True))).to(input_dtype).contiguous()
 
 
 def _other_dims(v: Tensor, g: Tensor, dim: int) -> list[int]:

@@ -141,6 +141,11 @@ def unique(
     return values, inverse, counts if return_counts else run.new_empty(0)
 
 
+@decomposes("_unique")
+def unique_without_counts(x: Tensor, sorted: bool = True, return_inverse: bool = False) -> Pair:
+    return unique(x, sorted, return_inverse)[:2]
+
+
 @decomposes("unique_consecutive")
 @real
 def unique_consecutive(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import INF, floating, need, pick, wrap
+from opshim.impls.decompositions.common import INF, floating, need, need_all, pick, wrap
 from opshim.impls.decompositions.registry import decomposes
 
 #: The most differences between rows that are held at once.
@@ -47,6 +47,7 @@ def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
 @floating
 def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
     need(grad.numel() and a.numel(), "rows to compare")
+    need_all(distances < INF, "finite distances")
     if not p:
         return a.new_zeros(*grad.shape[:-1], a.shape[-1])
     rows = max(_MOST_DIFFERENCES * grad.shape[-2] // max(grad.numel() * a.shape[-1], 1), 1)

@@ -12,6 +12,7 @@ from opshim.impls.decompositions.common import INF, NAN, need, pick, pointwise, 
 from opshim.impls.decompositions.registry import decomposes
 
 _EULER = 0.5772156649015329
+_HALF_ROOT_PI = math.sqrt(math.pi) / 2
 #: From here up, the asymptotic series of the gamma function are good to the last bit.
 _LARGE = 6
 
@@ -20,22 +21,30 @@ def _need_single(x: Tensor) -> None:
     need(x.dtype == torch.float32, "single precision or less")
 
 
+@functools.cache
+def _erfinv_series() -> list[float]:
+    """The Taylor coefficients of erfinv(x) / x, by powers of x squared."""
+    c = [1.0]
+    for k in range(1, 11):
+        c.append(sum(c[m] * c[k - 1 - m] / ((m + 1) * (2 * m + 1)) for m in range(k)))
+    return [c[k] / (2 * k + 1) * _HALF_ROOT_PI ** (2 * k + 1) for k in range(len(c))]
+
+
 @decomposes("erfinv")
 @pointwise(1, to_float=True)
 def erfinv(x: Tensor) -> Tensor:
     _need_single(x)
     size = x.abs()
-    # Winitzki's approximation is good to three digits, and each Newton step doubles them.
-    log = -(size.log1p() + (-size).log1p()) / 0.147
-    log = torch.where(size < 0.1, size * size / 0.147, log)
-    middle = 2 / (math.pi * 0.147) - log * (0.147 / 2)
-    y = (log / ((middle * middle + log).sqrt() + middle)).sqrt()
+    rest = 1 - size
+    # Winitzki's approximation is good to three digits, and each Newton step doubles them. The
+    # steps use erfc, since many kernels of erf are only accurate to a fixed number of decimals.
+    log = (rest * (1 + size)).log()
+    middle = 2 / (math.pi * 0.147) + log / 2
+    y = ((middle * middle - log / 0.147).sqrt() - middle).sqrt()
     for _ in range(3):
-        # Near 1, erf has no digits left to tell the error by.
-        error = torch.where(size < 0.5, y.erf() - size, (1 - size) - y.erfc())
-        y = y - error * (y * y).exp() * (math.sqrt(math.pi) / 2)
-    y = pick(size == 1, INF, y)
-    return torch.where(x < 0, -y, y)
+        y = y + (y.erfc() - rest) * (y * y).exp() * _HALF_ROOT_PI
+    y = pick(rest == 0, INF, y)
+    return torch.where(size < 0.5, x * polynomial(x * x, _erfinv_series()), y * x.sign())
 
 
 @functools.cache
