@@ -20,7 +20,7 @@ CHUNK = 2**20
 # Each pattern starts with a literal, which lets `re` skip through a large log quickly.
 _COLOUR = re.compile(rb"\[(?:(?<=[\x1b?\x80-\xff]\[)[\d;?]*[A-Za-z]|\d[\d;]*m(?!s\b|in))")
 _ESCAPED_ESCAPE = re.compile(rb"\\(?:x1b|u001b|033|e)(?=\[)", re.IGNORECASE)
-_ESCAPE = re.compile(rb"\\+u[0-9a-fA-F]{4}")
+_ESCAPE = re.compile(rb"\\u[0-9a-fA-F]{4}")
 _ENTITY = re.compile(rb"&(?:amp;)*(?:#\d{1,6}|#[xX][0-9a-fA-F]{1,5}|[a-z]{2,6});")
 _TAG = re.compile(rb"</?(?:b|i|em|strong|code|span|pre|p|br|wbr|li)(?: [^<>\n]{0,200})?/?>")
 _LEVEL = rb"(?:INFO|WARN(?:ING)?|ERROR|DEBUG|CRITICAL|FATAL)\b"

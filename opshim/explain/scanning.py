@@ -13,7 +13,8 @@ _REACH = 2048  # how far a message's parts may lie from its telling words
 _BEFORE = 320  # the room for a head and a name
 
 _NAMESPACES = (b"aten", b"torchvision", b"torchaudio", b"c10d", b"quantized", b"prims", b"xformers")
-_BREAK = rb"[ ~]*\n[ ~]*"
+# Repeats are bounded throughout, so that no odd line can make the search quadratic.
+_BREAK = rb"[ ~]{0,200}\n[ ~]{0,200}"
 # A name, and the words that start the next lines, which may be the rest of it.
 _PIECES = rb"[\w.:]{1,120}(?:%b[\w.:]{1,120}){0,4}" % _BREAK
 _NAME_AFTER = re.compile(rb"[ \n~']*(%b)[ ~']*(,?)" % _PIECES)
@@ -28,7 +29,8 @@ _NAME = re.compile(rb"(?:\w+::)*[A-Za-z_][\w.]*")
 # In `operator 'aten::a' and 'aten::b'` without its spaces, all but the last name.
 _WORDS_BEFORE = re.compile(rb".*[^:_](?=_*aten::)")
 _LISTED = re.compile(
-    rb"\n[ ~]*(?:[-+]|\d+[.)])?[ ~']*((?:[A-Za-z_][\w.]{1,80}[ ~']*(?:,[ ~']*|(?=\n))){1,50})(?=\n)"
+    rb"\n[ ~']{0,40}(?:(?:[-+]|\d{1,3}[.)])[ ~']{0,8})?"
+    rb"((?:[A-Za-z_][\w.]{1,80}[ ~']{0,40}(?:,[ ~']{0,8}|(?=\n))){1,50})(?=\n)"
 )
 _WORD = re.compile(rb"[\w.]+")
 _KEY = re.compile(rb"(?:the)?(\w{1,40}?)(?:backend|device|$)", re.IGNORECASE)

@@ -370,6 +370,12 @@ def test_noise_does_not_crowd_out_a_late_error():
     assert data["complete"] is False
 
 
+@pytest.mark.parametrize("unit", [" ", "\u5c71", "1", "[1", "ab,", "aten::", "&amp;", "\\"])
+def test_a_long_run_of_one_thing_is_passed_over(unit):
+    """A pattern that backtracks would take hours here."""
+    assert found(f"\n{unit * 300_000}!\n{fallback()}")[-1] == OP
+
+
 def test_a_stream_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(cleaning, "SIZE_LIMIT", 2**20)
     with pytest.raises(InputError, match="larger than the limit of 1 MiB"):
