@@ -10,6 +10,7 @@ from opshim import interception
 from opshim._torch.arguments import accelerator_in
 from opshim._torch.modes import Mode, count_versions, honour_lazy_bits
 from opshim._torch.ops import Op
+from opshim._torch.schema import describe
 from opshim.recording import LOCATED_CALLS
 from opshim.routing import Router
 from opshim.routing.state import TracedCall, state
@@ -65,7 +66,9 @@ class Tracer(Mode):
             device = first.device
         else:
             if isinstance(first, list):
-                count_versions()
+                # Only for writes: it would also make the result of `stack` a view to autograd.
+                if describe(op).written:
+                    count_versions()
             elif type(first) is complex and op is torch.ops.aten._conj.default:
                 # Torch 2.4 hands this number over in the backward of `z * 1j`, then refuses it.
                 return torch.tensor(first, dtype=torch.complex128, device="cpu").conj()

@@ -230,6 +230,14 @@ def test_lazy_conjugates_keep_their_meaning_under_the_mode():
     assert_close(actual, torch.linalg.vecdot(x, x.flip(0)))
 
 
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_a_stacked_result_can_be_written_to_under_the_mode(device, on_cpu):
+    with opshim.patch(report=False):  # A GRU with batch_first does this.
+        x = torch.ones(2, device="cpu" if on_cpu else device, requires_grad=True)
+        torch.stack([x, x]).transpose_(0, 1).mul_(3).sum().backward()
+        assert x.grad.tolist() == [6, 6]
+
+
 def test_the_report_stays_small_however_many_shapes_it_sees(device):
     def size_after(shapes):
         with opshim.patch(report=False) as session:
