@@ -1,6 +1,7 @@
 """What a report shows, in every format: the verdict, the gaps, and the rest folded away."""
 
 import os
+import re
 from collections import defaultdict
 
 from opshim.report.data import Report, Row
@@ -112,7 +113,8 @@ def _costs(row: Row) -> list[Cell]:
 
 
 def _near(lines: list[str]) -> list[str]:
-    """Source lines, without the folder that the reader is in."""
+    """Source lines, without the folder that the reader is in or that a library is installed in."""
+    lines = [re.split(r"[\\/](?:site|dist)-packages[\\/]", line)[-1] for line in lines]
     try:
         here = os.getcwd() + os.sep
     except OSError:
