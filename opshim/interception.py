@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from opshim import distributed, scopes, training, whereabouts
+from opshim._torch import mode_faults
 from opshim._torch.arguments import with_tensors_for_numbers
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.imports import watch_imports
@@ -157,4 +158,5 @@ def _start_watching() -> ExitStack:
     modules = [module for module, _ in live.PACKAGES.values()]
     stack.enter_context(watch_imports(modules, live.notify))
     whereabouts.follow_optimizers(stack)
+    mode_faults.correct(stack)
     return stack

@@ -238,6 +238,19 @@ def test_a_stacked_result_can_be_written_to_under_the_mode(device, on_cpu):
         assert x.grad.tolist() == [6, 6]
 
 
+@pytest.mark.parametrize("limits", [{}, {"tol": 0.5}, {"atol": torch.tensor(0.5), "rtol": None}])
+def test_an_out_tensor_that_torch_forgets_under_a_mode_is_written(limits):
+    device = opshim.emulate("bare")
+    x = torch.tensor([2.0, 0.1, 0.0]).diag()
+    expected = torch.linalg.matrix_rank(x, **limits)
+    with opshim.patch(report=False):
+        for where in ("cpu", device):
+            out = torch.tensor(7).to(where)
+            moved = {k: v.to(where) if torch.is_tensor(v) else v for k, v in limits.items()}
+            assert torch.linalg.matrix_rank(x.to(where), **moved, out=out) is out
+            assert out.item() == expected
+
+
 def test_the_report_stays_small_however_many_shapes_it_sees(device):
     def size_after(shapes):
         with opshim.patch(report=False) as session:

@@ -1,0 +1,27 @@
+"""What torch gets wrong, on the CPU too, merely because a dispatch mode is active."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.dispatcher import IMPLICIT, Kernels
+from opshim._torch.ops import overloads
+from opshim._torch.schema import describe
+
+
+def _matrix_rank(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    """Under a mode torch's kernel rebinds `out` to a new tensor, and never writes the caller's."""
+    rank = torch.ops.aten.linalg_matrix_rank(*args, **kwargs)
+    if not torch.can_cast(rank.dtype, out.dtype):
+        raise RuntimeError(f"torch.linalg.matrix_rank: cannot write a rank to a {out.dtype} tensor")
+    return out.resize_(rank.shape).copy_(rank)
+
+
+def correct(stack: ExitStack) -> None:
+    kernels = Kernels()
+    stack.callback(kernels.remove)
+    for op in overloads("aten::linalg_matrix_rank"):
+        if describe(op).outs:
+            kernels.override(op.name(), IMPLICIT, _matrix_rank)
