@@ -59,6 +59,14 @@ def weaken_inference_mode(stack: ExitStack, needed: Callable[[], bool]) -> None:
         return self._inference_mode_context.__enter__()
 
 
+def on_inference_mode(stack: ExitStack, callback: Callable[[], None]) -> None:
+    @around(stack, torch.inference_mode, "__enter__")
+    def enter(original: Any, self: Any) -> None:
+        if self.mode:
+            callback()
+        return original(self)
+
+
 def can_view_in_inference_mode(device: torch.device) -> bool:
     """Opaque tensors cannot, which shows as "Cannot set version_counter for inference tensor"."""
     with torch._C._InferenceMode(False):

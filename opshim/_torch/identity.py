@@ -49,9 +49,7 @@ def transplant(tensor: Tensor, source: Tensor) -> None:
             tensor.grad = grad
 
 
-def wrap_conversions(
-    stack: ExitStack, convert: Callable[[Conversion, Tensor], Tensor]
-) -> None:
+def wrap_conversions(stack: ExitStack, convert: Callable[[Conversion, Tensor], Tensor]) -> None:
     """Have `Module.to`, `.cpu()` and the like call `convert(conversion, tensor)`."""
 
     @around(stack, nn.Module, "_apply")

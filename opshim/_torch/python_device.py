@@ -1,7 +1,12 @@
 """Torch's experimental support for a device written in Python, and its traps."""
 
+import _thread
 import ctypes
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import repeat, starmap
 from operator import itemgetter
 from typing import Any
@@ -48,21 +53,31 @@ class _Stash:
     """Takes the exception that is pending when torch calls the device guard, and keeps it.
 
     Torch calls the guard from destructors, where any Python exception aborts the process: one
-    that backward has just raised, and Ctrl-C, which Python raises at its next bytecode. So
-    `then_return` runs no bytecode. It is a chain of iterators, all written in C.
+    that backward has just raised, and Ctrl-C, which Python raises at its next bytecode. So the
+    guard's method runs no bytecode. It is made of iterators that are written in C.
     """
 
     def __init__(self) -> None:
         self._slots = (ctypes.c_void_p * 3)()
         #: The addresses of each exception's type, value and traceback. All zero for none.
         self._taken: dict[bytes, None] = {}
+        #: Not empty from torch's look-up of the method until its call.
+        self.busy: list[None] = []
 
-    def then_return(self, value: Any) -> Callable[[], Any]:
+    def method_returning(self, value: Any) -> property:
+        def yielding(result: Any, *effects: Iterator[Any]) -> Iterator[Any]:
+            return map(itemgetter(0), zip(repeat(result), *effects, strict=False))
+
         width = ctypes.sizeof(ctypes.c_void_p)
         places = tuple(ctypes.byref(self._slots, i * width) for i in range(3))
-        fetch = starmap(ctypes.pythonapi["PyErr_Fetch"], repeat(places))
-        keep = map(self._taken.setdefault, map(bytes, repeat(self._slots)))
-        return map(itemgetter(0), zip(repeat(value), fetch, keep, strict=False)).__next__
+        calls = yielding(value, starmap(self.busy.clear, repeat(())))
+        lookups = yielding(
+            calls.__next__,
+            starmap(ctypes.pythonapi["PyErr_Fetch"], repeat(places)),
+            map(self._taken.setdefault, map(bytes, repeat(self._slots))),
+            map(self.busy.append, repeat(None)),
+        )
+        return property(partial(next, lookups))
 
     def pop(self) -> BaseException | None:
         """The exception that was taken last."""
@@ -75,6 +90,32 @@ class _Stash:
         return None
 
 
+_stash = _Stash()
+
+
+@contextmanager
+def safe_interrupts() -> Iterator[None]:
+    """Put off for a moment a Ctrl-C that lands inside the guard's look-up, which polls for it."""
+    before = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(before):
+        yield
+        return
+
+    def handler(number: int, frame: Any) -> None:
+        if _stash.busy:
+            threading.Timer(0.001, _thread.interrupt_main).start()
+        else:
+            before(number, frame)
+
+    signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and signal.getsignal(signal.SIGINT) is handler:
+            signal.signal(signal.SIGINT, before)
+
+
 class _Engine:
     """Autograd's engine, on the caller's thread, raising again what the device guard took.
 
@@ -83,8 +124,8 @@ class _Engine:
     process's first backward pass, when torch has already counted its devices.
     """
 
-    def __init__(self, engine: Any, stash: _Stash) -> None:
-        self._engine, self._stash = engine, stash
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -94,7 +135,7 @@ class _Engine:
             with torch.autograd.set_multithreading_enabled(False):
                 return self._engine.run_backward(*args, **kwargs)
         except SystemError:
-            error = self._stash.pop()
+            error = _stash.pop()
             if error is None:
                 raise
         raise error
@@ -104,17 +145,15 @@ def claim_slot(name: str, module: Any) -> None:
     """Make this process's PrivateUse1 device a Python one called `name`, for good."""
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-    stash = _Stash()
-
     class Guard(torch._C._acc.DeviceGuard):
-        type_ = staticmethod(stash.then_return(torch._C._autograd.DeviceType.PrivateUse1))
+        type_ = _stash.method_returning(torch._C._autograd.DeviceType.PrivateUse1)
 
     _setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
     # Torch would resolve a lazy view before the copy, by a copy, until the stack overflows.
     for key in ("Conjugate", "Negative"):
         _for_good.register("aten::_copy_from", key, torch.library.fallthrough_kernel)
     variable: Any = torch.autograd.Variable
-    variable._execution_engine = _Engine(variable._execution_engine, stash)
+    variable._execution_engine = _Engine(variable._execution_engine)
     # `torch.accelerator` would ask the guard and the allocator, which can do neither.
     bindings: Any = torch._C
     bindings._accelerator_synchronizeDevice = module.synchronize

@@ -32,6 +32,7 @@ _MIXES_DEVICES = ("index", "ctc_loss", "copy", "pack", "tensor_split")
 
 _kernels = Kernels()
 _late_ops = None
+_refused: set[torch.dtype | None] = set()
 
 
 class HostBlock:
@@ -53,6 +54,8 @@ def _alias(tensor: Tensor) -> Tensor:
     """A CPU tensor over the same memory."""
     if tensor.is_cpu:
         return tensor
+    if tensor.dtype in _refused:
+        raise RuntimeError(f"emulated fault: the device cannot hold {tensor.dtype}")
     host = torch.empty(0, dtype=tensor.dtype, device=_CPU)
     if not tensor.numel():
         return host.new_empty_strided(tensor.shape, tensor.stride())
@@ -96,6 +99,8 @@ def _reduced(profile: Profile, without: Iterable[str]) -> Profile:
 
 
 def _install(profile: Profile, tensors: Tensors) -> None:
+    _refused.clear()
+    _refused.update(getattr(torch, name, None) for name in profile.unsupported_dtypes)
     basics = tensors.kernels()
     rules = rules_for(profile.faults, profile.version)
     for name in profile.kernels:
@@ -154,6 +159,8 @@ def _host_kernel(op: Op, tensors: Tensors) -> Kernel:
     def adopt(host: Tensor) -> Tensor:
         if host.layout is not torch.strided:
             return host
+        if host._is_zerotensor():
+            host = host.clone()  # It has no memory.
         storage = host.untyped_storage()
         held = tensors.storage(HostBlock(storage), storage.nbytes())
         made = tensor_over(held, host.dtype, host.storage_offset(), host.shape, host.stride())

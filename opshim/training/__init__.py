@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from opshim._torch.dispatcher import private_device_type
+from opshim._torch.python_device import safe_interrupts
 from opshim.training import (
     checkpoints,
     conveniences,
@@ -27,6 +28,8 @@ def install(stack: ExitStack, router: Any) -> None:
     moving.install(stack, backend.device_type)
     exits.install(stack, host)
     checkpoints.install(stack, host)
+    if backend.is_embedded:
+        stack.enter_context(safe_interrupts())
     if out_of_tree:
         device_module.install(stack, backend)
         generators.install(stack, router)

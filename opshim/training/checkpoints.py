@@ -32,7 +32,9 @@ def install(stack: ExitStack, host: Host) -> None:
             dtype = limits.lowered(flat.dtype)
             copies[tensor.dtype] = copy = torch.empty(flat.shape, dtype=dtype, device=device)
             serialization.when_filled(lambda: copy.data.copy_(flat.to(dtype)))
-        view = copies[tensor.dtype].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        view = copies[tensor.dtype].as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset()
+        )
         return transfer.flip_lazy_bits(view, tensor).detach()
 
     serialization.save_from_host(stack, host.device_type)

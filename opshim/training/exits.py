@@ -12,14 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch import doors
+from opshim._torch import doors, eager
 from opshim._torch.arguments import accelerator_in
 from opshim._torch.dispatcher import IMPLICIT, Handler, Kernel, Kernels, has_kernel
+from opshim._torch.identity import without_subclasses
 from opshim._torch.layouts import sparse_keys
 from opshim._torch.ops import Op, all_op_names, lookup
 from opshim._torch.schema import describe
 from opshim._torch.scripts import keep_scriptable
+from opshim.errors import Declined
 from opshim.replacing import replace
+from opshim.routing import Gap
 from opshim.training.stranded import Host
 
 aten = torch.ops.aten
@@ -29,13 +32,15 @@ _MAKE_COMPLEX = (
     *("fft_", "_fft_r2c", "stft", "complex", "polar", "view_as_complex"),
     *("linalg_eig.", "linalg_eigvals.", "_linalg_eigvals"),
 )
-_MAKE_FLOAT64 = ("float_power.",)
+_MAKE_FLOAT64 = ("float_power.", "linalg_matrix_rank.", "linalg_pinv.", "renorm.", "renorm_.")
 _MAKE_SPARSE = ("to_sparse", "_to_sparse", "sparse_coo_tensor", "_sparse_coo_tensor_unsafe")
-_MAKE_SPARSE += tuple(f"sparse_{kind}_tensor" for kind in ("csr", "csc", "bsr", "bsc", "compressed"))
+_MAKE_SPARSE += tuple(
+    f"sparse_{kind}_tensor" for kind in ("csr", "csc", "bsr", "bsc", "compressed")
+)
 _MAKE_NOTHING_NEW = ("shift", "freq", "semi_structured")
-#: Kernels call these all the time. `torch.empty` is watched from Python instead.
-_ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided")
-_ALLOCATORS_FROM_TENSORS = ("aten::empty_like", "aten::new_empty", "aten::new_empty_strided")
+#: Kernels call these all the time. They are watched from Python instead.
+_ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided", "aten::empty_like")
+_ALLOCATORS_FROM_TENSORS = ("aten::new_empty", "aten::new_empty_strided")
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow")
 
 
@@ -53,6 +58,7 @@ def install(stack: ExitStack, host: Host) -> None:
         if dtype in limits.dtypes:
             for op in _named(prefixes):
                 _always(kernels, host, op, (key, "Autograd" + key), dtype)
+    differentiable = []
     for op in doors.ops_taking_a_dtype():
         name = op.name()
         if name in _ALLOCATORS or name.startswith(("aten::to.", "aten::_to_")) or "sparse" in name:
@@ -64,6 +70,16 @@ def install(stack: ExitStack, host: Host) -> None:
                 kernels.intercept(op, key, _by_arguments(host, op))
         elif "Tensor" in schema.arguments[0].type:
             doors.above_autograd(kernels, op, key, _by_arguments(host, op))
+            differentiable.append(op)
+
+    def watch_below_autograd() -> None:
+        """Inference mode skips autograd. Kernels call these ops too, so do not slow them sooner."""
+        while differentiable:
+            op = differentiable.pop()
+            if not describe(op).is_view:
+                kernels.intercept(op, key, _by_arguments(host, op))
+
+    eager.on_inference_mode(stack, watch_below_autograd)
     _from_python(stack, host)
     if torch.float64 in limits.dtypes:
         doors.print_without_float64(stack, host.device_type)
@@ -135,7 +151,15 @@ def _copier(host: Host) -> Handler:
             source = source.to(dtype)
         return native(source, **kwargs)
 
-    return copy
+    def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A lazy module's parameter would refuse to tell a Python kernel its shape.
+        with without_subclasses():
+            try:
+                return copy(native, args, kwargs)
+            except Declined as reason:
+                return host.router.serve(op, args, kwargs, Gap("failed", str(reason)))
+
+    return handler
 
 
 _DTYPES_OF_NUMBERS = {
@@ -182,10 +206,11 @@ def _from_python(stack: ExitStack, host: Host) -> None:
     def allocator(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def allocate(*args: Any, **kwargs: Any) -> Any:
-            dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            model = args[0] if args and isinstance(args[0], Tensor) else None
+            dtype = kwargs.get("dtype") or (torch.get_default_dtype() if model is None else None)
             if dtype in limits.dtypes:
-                named = kwargs.get("device")
-                device = torch.get_default_device() if named is None else torch.device(named)
+                default = torch.get_default_device() if model is None else model.device
+                device = default if kwargs.get("device") is None else torch.device(kwargs["device"])
                 if device.type == host.device_type:
                     kwargs.update(dtype=limits.lowered(dtype), device=device)
                     if objection := limits.objection(kwargs["dtype"]):
@@ -199,15 +224,21 @@ def _from_python(stack: ExitStack, host: Host) -> None:
     def operator(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def operate(self: Tensor, other: Any) -> Any:
-            if isinstance(other, complex) and self.device.type == host.device_type:
-                if objection := limits.objection(torch.complex64):
+            is_complex = (
+                other.is_complex() and not other.dim()
+                if type(other) is Tensor
+                else isinstance(other, complex)
+            )
+            if is_complex and self.device.type == host.device_type:
+                objection = limits.objection(torch.complex64)
+                if objection:
                     return host.run(original, (self, other), {}, self.device, objection)
             return original(self, other)
 
         return operate
 
     doors.remember_factories()
-    for name in ("empty", "empty_strided"):
+    for name in ("empty", "empty_strided", "empty_like"):
         replace(stack, torch, name, allocator(getattr(torch, name)))
     if torch.complex64 in limits.dtypes:
         for name in (f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")):

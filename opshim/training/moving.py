@@ -54,7 +54,9 @@ def install(stack: ExitStack, device_type: str) -> None:
             with identity.without_subclasses():
                 tensor.grad = grad if take_over(grad, moved) else moved
         # Swapping, if the user has switched it on, needs a second tensor.
-        return tensor.detach() if torch.__future__.get_swap_module_params_on_conversion() else tensor
+        return (
+            tensor.detach() if torch.__future__.get_swap_module_params_on_conversion() else tensor
+        )
 
     identity.wrap_conversions(stack, convert)
     identity.wrap_data_setter(stack, take_over)

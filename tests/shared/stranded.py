@@ -27,12 +27,16 @@ DETOURS = {
     "polar": lambda x: torch.polar(x.abs(), x).imag + x,
     "rotary": lambda x: torch.view_as_real(torch.view_as_complex(x.view(2, 8, 2)) * 1j) * 2,
     "complex number": lambda x: (2 + torch.exp(1j * x) - x * 2j).angle(),
+    "complex scalar": lambda x: (x * torch.tensor(1j) + 1).abs(),
     "double": lambda x: (x.double() ** 3).sum(1).float(),
     "sum": lambda x: x.sum(0, dtype=torch.float64).type_as(x),
     "softmax": lambda x: F.softmax(x, 1, dtype=torch.float64).to(x) * x,
     "factory": lambda x: (x * torch.arange(16, dtype=torch.float64, device=x.device)).float(),
     "like": lambda x: (x + torch.ones_like(x, dtype=torch.complex64)).abs(),
     "empty": lambda x: torch.empty(2, 16, dtype=torch.cfloat, device=x.device).copy_(x).abs(),
+    "empty like": lambda x: torch.empty_like(x, dtype=torch.float64).copy_(x).float(),
+    "renorm": lambda x: x.renorm(2, 0, 1.0),
+    "pseudoinverse": lambda x: torch.linalg.pinv(x) * torch.linalg.matrix_rank(x),
     "numpy": lambda x: (torch.tensor(np.arange(16.0), device=x.device) * x).to(torch.float32),
     "in place": lambda x: x.clone().mul_(x.double()),
     "assignment": lambda x: assign(x.clone(), x.double().square()),
@@ -117,7 +121,10 @@ def test_complex_parameters_train_save_and_come_back(device, patched):
 
 
 def test_a_float64_model_trains(device, patched):
-    model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double(), torch.randn(4, 3).double()
+    model, x = (
+        nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double(),
+        torch.randn(4, 3).double(),
+    )
 
     def loss_of(model, device):
         return model(x.to(device)).sin().sum()
