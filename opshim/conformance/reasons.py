@@ -64,8 +64,8 @@ KNOWN: tuple[Known, ...] = (
     ),
     Known(
         "nn.functional.conv3d",
-        "a sum of 1,320 products, taken in another order, differs in the sixth digit",
-        r"convolution_backward: result 1: 9\.41",
+        "the weight's gradient sums a thousand products in another order: the sixth digit differs",
+        r"(?:convolution_backward: result|^gradient) 1: (-?[\d.]{5})\d*, not \1",
     ),
     _of_decompositions(
         "at a NaN, the CPU's vector loop gives 0 and its scalar loop the gradient",

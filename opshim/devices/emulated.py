@@ -118,8 +118,11 @@ def _install(profile: Profile, tensors: Tensors) -> None:
 
 def _install_late(op: Op, tensors: Tensors) -> None:
     backend = live.backend_of(tensors.device)
-    if op.name() in backend.kernels() and not has_kernel(op.name(), _KEY):
-        _kernels.register(op.name(), _KEY, _host_kernel(op, tensors))
+    # The whole library at once: its backward ops are only ever called from C++.
+    for name in backend.kernels():
+        each = lookup(name) if name.startswith(f"{op.namespace}::") else None
+        if each is not None and not has_kernel(name, _KEY):
+            _kernels.register(name, _KEY, _host_kernel(each, tensors))
 
 
 def _takes_a_kernel(op: Op) -> bool:
@@ -194,7 +197,7 @@ def _host_kernel(op: Op, tensors: Tensors) -> Kernel:
             originals = {}
             for tensor, host in pairs.values():
                 originals[id(host)] = tensor
-                if schema.written and host.shape != tensor.shape:
+                if schema.written and (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
                     _follow_resize(tensor, host, tensors)
             if any(schema.returns):
                 return map_tensors(

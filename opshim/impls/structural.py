@@ -12,7 +12,7 @@ from opshim._torch.dispatcher import cpu_kernel, has_kernel
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.errors import Declined
-from opshim.impls.transfer import span
+from opshim.impls.transfer import flip_lazy_bits, span
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
@@ -29,6 +29,14 @@ def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Te
     elif source.shape == target.shape:
         raise Declined("there is no simpler copy")
     return target.copy_(source.expand(target.shape))
+
+
+def _copy_past_lazy_bits(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Backends refuse to write through a conjugate or negative view, or lose the write."""
+    if not (target.is_conj() or target.is_neg()):
+        raise Declined("only a copy into a conjugate or negative view can be rebuilt")
+    flip_lazy_bits(target, target).copy_(flip_lazy_bits(source.to(target.dtype), target))
+    return target
 
 
 def _is_set_to(tensor: Tensor, other: Tensor) -> bool:
@@ -68,6 +76,7 @@ def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
 _BY_NAME: dict[str, Function] = {
     "aten::_copy_from": _copy_from,
     "aten::_copy_from_and_resize": _copy_and_resize,
+    "aten::copy_": _copy_past_lazy_bits,
     "aten::is_set_to": _is_set_to,
     "aten::resize_": _resize,
     "aten::set_": lambda tensor: _set_to(tensor, tensor.new_empty(0)),

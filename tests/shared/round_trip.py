@@ -25,7 +25,7 @@ def copied(session, op):
 
 
 def same_as_on_cpu(device, ops, program):
-    """Runs `program(grid)` on both sides, and compares what it returns and what it did to `grid`."""
+    """Runs `program(grid)` on both sides, and compares its result and its effect on `grid`."""
     grid = torch.arange(48.0).view(6, 8) / 7 - 2
     on_device = grid.to(device)
     torch.manual_seed(0)
