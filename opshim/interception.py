@@ -91,6 +91,9 @@ class _Interception:
             if op is None:
                 op = lookup(name)  # Looking up a thousand ops at the start would be slow.
             router = scopes.router_for(backend)
+            shortcut = router.shortcuts.get(name)
+            if shortcut is not None and (result := shortcut.run(args, kwargs)) is not None:
+                return result
             route = router.forced_route(op)
             gap = _MISSING if route is None else Gap("missing", "forced", route)
             return router.serve(op, with_tensors_for_numbers(op, args), kwargs, gap)

@@ -15,8 +15,8 @@ from opshim.errors import Declined
 from opshim.impls import custom, roundtrip
 from opshim.impls.transfer import meter
 from opshim.options import Options
-from opshim.recording import Recorder
-from opshim.routing import contiguous, signatures, unserved
+from opshim.recording import LOCATED_CALLS, Recorder
+from opshim.routing import contiguous, shortcut, signatures, unserved
 from opshim.routing.candidates import Candidate, candidates
 from opshim.routing.failures import mark_final
 from opshim.routing.state import MOVING_DATA, state
@@ -62,6 +62,8 @@ class Router:
         self.rules = _rules((*known, *options.added_faults), backend.version)
         self._candidates: dict[tuple[Op, str | None], list[Candidate]] = {}
         self._planner = Planner()
+        #: By name, for the missing ops that can only ever take the CPU route.
+        self.shortcuts: dict[str, shortcut.Shortcut] = {}
 
     @cached_property
     def rescuer(self) -> "Rescuer":
@@ -134,6 +136,10 @@ class Router:
             tally.add_example(signatures.text_of(args, kwargs))
             if not tally.reproduction and gap.status != "native":
                 tally.reproduction = _reproduction(op, args, kwargs, self.backend, gap.status)
+        if tally.calls == LOCATED_CALLS and route == "cpu" and gap == Gap("missing"):
+            routes = {candidate.route for candidate in self._candidates.get((op, None), ())}
+            if not routes & self.options.routes and shortcut.suits(op):
+                self.shortcuts[op.name()] = shortcut.Shortcut(op, tally)
 
     def refuse(
         self, op: Op, args: Args, kwargs: Kwargs, gap: Gap, refusals: dict[str, str]

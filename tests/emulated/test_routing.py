@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import opshim
 from opshim.impls import custom
+from opshim.recording import LOCATED_CALLS
 from tests.support import rows
 
 
@@ -179,3 +180,34 @@ def test_a_custom_function_serves_an_op_that_only_cuda_has(device):
     with opshim.patch(report=False):
         opshim.register("cuda_only::twice")(lambda x: x + x)
         assert torch.ops.cuda_only.twice(torch.ones(2).to(device)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("trace", [True, False])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.exp(),
+        lambda x: x.clone().exp_(),
+        lambda x: x.t().exp(),
+        lambda x: x + 2,
+        lambda x: x[:0].exp(),
+        lambda x: torch.complex(x, x).conj().exp(),
+        lambda x: x.median(),
+        lambda x: torch.ops.aten.native_layer_norm(x, [3], None, None, 0.1),
+        lambda x: torch.geqrf(x),
+        lambda x: torch.nansum(x, 0, out=x.new_empty(0)),
+        lambda x: torch.cumsum(x, 0, out=x.new_empty(3, 3).t()),
+    ],
+)
+def test_a_round_trip_that_has_become_routine_gives_the_same_results_and_counts(function, trace):
+    device = opshim.emulate("bare")
+    x = torch.randn(3, 3)
+
+    def totals(calls):
+        with opshim.patch(report=False, routes=["cpu"], trace=trace) as session:
+            for _ in range(calls):
+                actual = function(x.to(device))
+            assert_close(actual, function(x), check_device=False)
+        return {r.op: (r.calls / calls, r.bytes_copied / calls) for r in session.report.gaps}
+
+    assert totals(2 * LOCATED_CALLS) == totals(1)
