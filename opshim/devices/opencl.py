@@ -37,7 +37,7 @@ class EmbeddedSpace:
         self.tensor = tensor_over
 
     def storage(self, block: Block) -> Any:
-        storage = storage_at(block.pointer, self.device, block.nbytes)
+        storage: Any = storage_at(block.pointer, self.device, block.nbytes)
         storage.block = block
         return storage
 

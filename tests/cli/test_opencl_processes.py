@@ -21,13 +21,14 @@ def work(x, out):
     y = x.add_(1).log()
     return x, out, y.add_(3), x[:, 1:].cumsum(0)
 
-host = torch.rand(4, 6)
-x, out = host.to(device), torch.empty(0, device=device)
-copies.clear()
-with opshim.patch(report=False, faults=False) as session:
-    results = work(x, out)
-assert not copies
-torch.testing.assert_close([t.cpu() for t in results], list(work(host, torch.empty(0))))
+for _ in range(4):  # the last ones are replayed
+    host = torch.rand(4, 6)
+    x, out = host.to(device), torch.empty(0, device=device)
+    copies.clear()
+    with opshim.patch(report=False, faults=False) as session:
+        results = work(x, out)
+    assert not copies
+    torch.testing.assert_close([t.cpu() for t in results], list(work(host, torch.empty(0))))
 gaps = session.report.gaps
 assert len(gaps) == 4 and {(row.route, row.bytes_copied) for row in gaps} == {("opencl", 0)}, gaps
 """)

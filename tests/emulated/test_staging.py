@@ -58,8 +58,8 @@ def test_a_missing_convolution_is_staged_if_large(monkeypatch, large):
         monkeypatch.setattr(staging, "_FEWEST_MULTIPLICATIONS", 0)
         monkeypatch.setattr(staging, "_MULTIPLICATIONS_PER_BYTE", 0)
 
-    def run(where):
-        torch.manual_seed(0)
+    def run(where, seed):
+        torch.manual_seed(seed)
         inputs = [
             torch.randn(s).to(where).requires_grad_() for s in ((2, 3, 6, 6), (4, 3, 3, 3), 4)
         ]
@@ -67,7 +67,7 @@ def test_a_missing_convolution_is_staged_if_large(monkeypatch, large):
         return [t.cpu() for t in (y, *torch.autograd.grad(y, inputs, y.detach()))]
 
     with opshim.patch(report=False) as session:
-        results = run(device)
-    torch.testing.assert_close(results, run("cpu"), rtol=1e-4, atol=1e-4)
+        results = [run(device, seed) for seed in range(4)]  # the last ones are replayed
+    torch.testing.assert_close(results, [run("cpu", s) for s in range(4)], rtol=1e-4, atol=1e-4)
     routes = {row.route for row in session.report.gaps if "convolution" in row.op}
     assert routes == {"opencl" if large else "cpu"}

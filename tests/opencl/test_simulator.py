@@ -10,22 +10,31 @@ import pytest
 from tests.support import ROOT, unavailable
 
 HERE = Path(__file__).parent
-QUICK = "test_foreach or clipping or any_strides or dropout or transpose or making or cells"
+GENERATORS = ["pointwise", "optimizers", "random", "copies", "training"]
+FAMILIES = ["reductions", "indexing", "images", "gpu_paths", "products"]
+QUICK = "unaligned or (clipping and 2) or transpose or (making and cat) or GRUCell or LSTMCell"
+QUICK += " or dropout or (any_strides and (17 or 13))"
 # Whole models would take hours, and the runtime's tests are about no kernel.
 TOO_LONG = "not (workload or hugging or thousand or threads or every_dtype_and_overload)"
 
 
-def simulate(tmp_path, files, selection):
+def simulate(tmp_path, *arguments):
+    """Runs Python, and returns what the simulator found."""
     oclgrind = shutil.which("oclgrind") or unavailable("Oclgrind is not installed")
     log = tmp_path / "oclgrind.log"
-    command = [oclgrind, "--data-races", "--check-api", "--log", log, sys.executable, "-m"]
-    command += ["pytest", "-q", "-p", "no:cacheprovider", "-k", selection]
-    command += [HERE / f"test_{name}.py" for name in files]
+    command = [oclgrind, "--data-races", "--check-api", "--log", log, sys.executable, *arguments]
     done = subprocess.run(
         command, cwd=ROOT, capture_output=True, encoding="utf-8", errors="replace"
     )
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
-    assert log.read_text(encoding="utf-8")[:4000] == ""
+    return log.read_text(encoding="utf-8")[:4000]
+
+
+def simulate_tests(tmp_path, names, selection):
+    files = [HERE / f"test_{name}.py" for name in names]
+    return simulate(
+        tmp_path, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *files
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -33,11 +42,24 @@ def the_simulators_device(monkeypatch):
     monkeypatch.delenv("PYOPENCL_CTX", raising=False)
 
 
+def test_the_simulator_sees_an_overrun_by_one_element(tmp_path):
+    code = """
+import torch, opshim
+from opshim.impls.opencl.api import source_program
+
+x = torch.empty(3, device=opshim.device("opencl"))
+source = "__kernel void k(OUT(float, x)) { if (!get_global_id(0)) x[3] = 1; }"
+source_program(source).each("k", 1, x)
+x.cpu()
+"""
+    assert "Invalid write of size 4" in simulate(tmp_path, "-c", code)
+
+
 def test_the_generators(tmp_path):
-    simulate(tmp_path, ["pointwise", "optimizers", "random", "copies", "training"], QUICK)
+    assert not simulate_tests(tmp_path, GENERATORS, QUICK)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["pointwise", "optimizers", "random", "copies", "training"])
+@pytest.mark.parametrize("name", GENERATORS + FAMILIES)
 def test_all_of_a_family(tmp_path, name):
-    simulate(tmp_path, [name], TOO_LONG)
+    assert not simulate_tests(tmp_path, [name], TOO_LONG)

@@ -92,7 +92,7 @@ def independent(written: Iterable[Sequence[Tensor]], read: Iterable[Sequence[Ten
         for tensors in lists:
             for row, t in enumerate(tensors):
                 if t.numel() and not t.is_cpu:
-                    start = t.storage_offset() * t.element_size()
+                    start = int(t.storage_offset()) * t.element_size()
                     place = (block_of(t).pointer, start, start + t.nbytes, row)
                     if places.get(place):
                         return False

@@ -49,7 +49,7 @@ def build(runtime: Runtime, source: str) -> Any:
             try:
                 program._build(options=options, devices=[device])
             except cl.Error as error:
-                log = program.get_build_info(device, cl.program_build_info.LOG).strip()
+                log = str(program.get_build_info(device, cl.program_build_info.LOG)).strip()
                 raise BuildError(f"the OpenCL kernel did not build: {log or error}") from None
         return program
 

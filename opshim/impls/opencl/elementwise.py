@@ -140,7 +140,7 @@ def _run(
         COMPUTE=compute,
         **{f"T{i}": d for i, d in enumerate(dtypes)},
     )
-    rest = [*numbers.values(), *([index_errors(error)] if error else [])]
+    rest: list[Any] = [*numbers.values(), *([index_errors(error)] if error else [])]
     for tensor, walk in zip(operands, strides, strict=True):
         rest += (tensor, walk)
     done = 0

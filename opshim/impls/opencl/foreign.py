@@ -6,7 +6,7 @@ starts when theirs is idle, and is idle again before the call returns.
 
 from __future__ import annotations
 
-import functools
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,36 +18,37 @@ from opshim._torch.python_device import point_at
 from opshim.errors import Declined
 from opshim.impls.opencl import guests, platforms
 from opshim.impls.opencl.memory import block_of
-from opshim.impls.opencl.pool import Block, Buffer
+from opshim.impls.opencl.pool import Block, Buffer, Pool
 from opshim.impls.opencl.runtime import Runtime
 
 
-def _wrap(storage: Any) -> Block:
+def _wrap(storage: Any) -> Buffer:
     import pyopencl as cl
 
     address = storage.data_ptr()
-    memory = cl.Buffer.from_int_ptr(address, retain=True)
-    return Block(Buffer(memory, storage.nbytes(), address, storage), storage.nbytes(), None)
+    return Buffer(cl.Buffer.from_int_ptr(address, retain=True), storage.nbytes(), address, storage)
 
 
-class _ForeignRuntime(Runtime):
-    """It shares the backend's context, and takes all memory from the backend's allocator."""
+class _BackendsPool(Pool):
+    """Takes all memory from the backend's allocator, which has a pool of its own."""
 
     def __init__(self, device: torch.device) -> None:
-        self._home = device
-        context = self.allocate(1).memory.context
-        super().__init__(context.devices[0], guests.StandIns(), context)
+        super().__init__(partial(torch.empty, dtype=torch.uint8, device=device), 0, exact=True)
 
-    def allocate(self, nbytes: int) -> Block:
-        owner = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=self._home)
-        return _wrap(owner.untyped_storage())
+    def take(self, size: int) -> Buffer:
+        return _wrap(self._create(size).untyped_storage())
+
+    def give(self, buffer: Buffer) -> None:
+        """The backend gets it back when its storage dies, which may be a result's."""
 
 
-@functools.cache
+@cache
 def _runtime(device: torch.device) -> Runtime:
     if not platforms.devices():
         raise Declined(platforms.NO_RUNTIME)
-    return _ForeignRuntime(device)
+    pool = _BackendsPool(device)
+    context = pool.take(1).memory.context
+    return Runtime(context.devices[0], guests.StandIns(), context, pool)
 
 
 def run(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -67,13 +68,15 @@ def run(op: Op, *args: Any, **kwargs: Any) -> Any:
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
             )
         if storage.data_ptr() not in storages:
-            storages[storage.data_ptr()] = runtime.space.storage(_wrap(storage))
-        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+            storages[storage.data_ptr()] = runtime.space.storage(
+                Block(_wrap(storage), storage.nbytes(), None)
+            )
+        place = int(tensor.storage_offset()), tensor.shape, tensor.stride()
         return runtime.space.tensor(storages[storage.data_ptr()], tensor.dtype, *place)
 
     def follow(tensor: Tensor, model: Tensor) -> Tensor:
         storage = block_of(model).buffer.owner
-        point_at(tensor, storage, model.storage_offset(), model.shape, model.stride())
+        point_at(tensor, storage, int(model.storage_offset()), model.shape, model.stride())
         return tensor
 
     getattr(torch, device.type).synchronize(device)

@@ -84,7 +84,7 @@ def _item(tensor: Tensor) -> Any:
 
 @functools.cache
 def _kernel_of(op: Op) -> Callable[..., Any]:
-    own = {aten.copy_.default: _copy, aten._local_scalar_dense.default: _item}
+    own: dict[Op, Any] = {aten.copy_.default: _copy, aten._local_scalar_dense.default: _item}
     kernel = own.get(op) or registry.table().get(op)
     if kernel is None and describe(op).is_view and has_kernel(op.name(), "CPU"):
         kernel = cpu_kernel(op)

@@ -84,10 +84,10 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal launches
-        if state.recording is not None or state.guest is not None:
+        if state.recording is not None:
             return function(*args, **kwargs)
         runtime = current()
-        key: list[Any] = [default_dtype(), *kwargs]
+        key: list[Any] = [runtime, default_dtype(), *kwargs]
         tensors: list[Any] = []
         blocks: dict[Any, int] = {}
         values = (*args, *kwargs.values()) if kwargs else args
@@ -118,7 +118,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
             plans.clear()
             launches = len(recording.launches)
         plans[signature] = False
-        after: list[Any] = [default_dtype(), *kwargs]
+        after: list[Any] = [runtime, default_dtype(), *kwargs]
         blocks_after: dict[Any, int] = {}
         _describe(values, runtime.space.block_of, after, [], blocks_after)
         # An `out=` argument that was resized cannot be replayed.
@@ -173,7 +173,7 @@ class _View(NamedTuple):
     """A result that lies in a block which the call allocated."""
 
     slot: int
-    layout: tuple[torch.dtype, int, Sequence[int], Sequence[int]]
+    layout: tuple[Any, ...]  # dtype, offset, shape and strides
 
 
 class _Argument(NamedTuple):
@@ -261,12 +261,11 @@ class Plan:
         for taken, kernel, grid, group, values, objects, bound, varying, freed in self._steps:
             for slot, size, nbytes in taken:
                 blocks[slot] = Block(pool.take(size), nbytes, pool)
-            objects = [*objects]
             for index, slot in bound:
                 objects += (index, blocks[slot].memory)
             for index, position, start, end in varying:
                 values += (index, tensors[position].data[start:end])
-            runtime.enqueue(kernel, grid, group, values, tuple(objects))
+            runtime.enqueue(kernel, grid, group, values, objects)
             for slot in freed:
                 blocks[slot] = None
         if self._checks_indices:

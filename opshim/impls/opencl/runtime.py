@@ -81,7 +81,9 @@ def no_replay() -> None:
 
 
 class Runtime:
-    def __init__(self, device: Any, space: Space, context: Any = None) -> None:
+    def __init__(
+        self, device: Any, space: Space, context: Any = None, pool: Pool | None = None
+    ) -> None:
         import pyopencl as cl
 
         self._cl = cl
@@ -92,7 +94,7 @@ class Runtime:
         self.queue = cl.CommandQueue(self.context, device)
         # Rounded-up buffers would hide small overruns from the simulator that looks for them.
         exact = self.limits.platform == "Oclgrind"
-        self.pool = Pool(self._create, self.limits.memory_bytes, exact)
+        self.pool = pool or Pool(self._create, self.limits.memory_bytes, exact)
         self.programs: dict[object, Any] = {}
         self._enqueue = cl.enqueue_nd_range_kernel
         self._lock = threading.RLock()  # a kernel object holds its arguments until it is queued
@@ -155,7 +157,7 @@ class Runtime:
                     earlier.wait()
 
     def _enqueue_again(self, *launch: Any) -> Any:
-        """A driver that pages buffers in and out finds out only at a launch that they do not fit."""
+        """A driver that pages buffers in and out learns only at a launch that they do not fit."""
         self.pool.empty()
         self.queue.finish()
         try:

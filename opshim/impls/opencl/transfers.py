@@ -37,7 +37,7 @@ def plain_view(tensor: Tensor) -> Tensor:
 
 
 def _byte_offset(tensor: Tensor) -> int:
-    return tensor.storage_offset() * tensor.element_size()
+    return int(tensor.storage_offset()) * tensor.element_size()
 
 
 def _upload(target: Tensor, source: Tensor) -> None:
@@ -135,7 +135,7 @@ def _transposed(target: Tensor, source: Tensor) -> bool:
     """Copies through tiles in local memory if the two are adjacent along different dimensions."""
     if target.numel() < _TILED_FROM or target.shape != source.shape or 0 in target.stride():
         return False
-    order = sorted(range(target.dim()), key=lambda d: -target.stride(d))
+    order = sorted(range(target.dim()), key=lambda d: -target.stride()[d])
     sizes, (to, start) = layout.collapse(
         [target.shape[d] for d in order], *([t.stride(d) for d in order] for t in (target, source))
     )

@@ -58,7 +58,8 @@ __kernel void dropout(OUT(T, out), OUT(uchar, mask), IN(T, x), int count, int al
                       float keep, T_C scale) {
     int i = 4 * get_global_id(0);
     if (i >= count) return;
-    uchar4 kept = convert_uchar4(-(convert_float4(philox(seed, i, 0) >> 8) * 0x1p-24f < keep));
+    float4 u = convert_float4(philox(seed, i, 0) >> 8) * 0x1p-24f;
+    uchar4 kept = (uchar4)(u.x < keep, u.y < keep, u.z < keep, u.w < keep);
     if (aligned && i + 4 <= count) {
         T_C4 values = T_LOAD4(x, i) * (T_C4)(kept.x, kept.y, kept.z, kept.w) * scale;
         T_STORE4(out, i, values);
