@@ -109,3 +109,11 @@ def test_grid_sample(device, mode, axes, padding):
         return [F.grid_sample(x, grid, mode, padding, corners) for corners in (False, True)]
 
     check(device, sample, normal(2, 3, *(4, 5, 6)[:axes]), normal(2, *(3, 4, 2)[:axes], axes))
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_grid_sample_at_nan_and_infinity(device, axes):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, align_corners=False)
+
+    check(device, sample, normal(2, 3, *[4] * axes), special(2, *[4] * axes, axes), grad=False)

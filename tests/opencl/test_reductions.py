@@ -53,6 +53,8 @@ def test_values_and_gradients(device, case):
     logcumsumexp=(along_each(torch.logcumsumexp), special(2, 3, 40)),
     sort=(along_each(lambda x, d: x.sort(dim=d, descending=True, stable=True)), special(3, 4, 50)),
     median=(along_each(torch.median), special(3, 4, 9)),
+    cdist=(lambda x: torch.cdist(x, x, 0), special(6, 3)),
+    running_mean=(lambda x: batch_norms(x, *x.new_ones(2, 30)), special(4, 30)),
     nanmedian=(along_each(torch.nanmedian), special(3, 4, 9)),
 )
 def test_nan_and_infinity(device, case):

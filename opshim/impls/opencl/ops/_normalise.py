@@ -13,7 +13,7 @@ from torch import Tensor
 from opshim.impls.opencl.api import empty
 from opshim.impls.opencl.ops._checks import accumulator, expect, expect_floats
 from opshim.impls.opencl.ops._each import each
-from opshim.impls.opencl.ops._fold import fold, sums
+from opshim.impls.opencl.ops._fold import Pass, fold, sums
 from opshim.impls.opencl.ops._operands import Argument, write
 from opshim.impls.opencl.ops.reductions import MOMENTS, Reduction
 
@@ -24,6 +24,14 @@ NORMAL = "((x - mean) * rstd)"
 OUTPUT = f"out = {NORMAL} * weight + bias;"
 # `drift` and `tilt` are the sums of `grad * weight` and of its product with the normalised input.
 INPUT_GRADIENT = f"out = rstd * (grad * weight - (drift + {NORMAL} * tilt) * share);"
+# Welford's mean of an infinity is NaN. The plain sum gives the infinity that the CPU reports.
+_STATISTICS = Pass(
+    (*MOMENTS.fields, ("C", "total", "0")),
+    f"a.total += x; {MOMENTS.step}",
+    f"a.total += b.total; {MOMENTS.merge}",
+    f"""{MOMENTS.then} const C mean = isfinite(centre) ? centre : total;
+    const C var = spread / seen, rstd = rsqrt(var + eps);""",
+)
 
 
 def parameter_dtype(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> torch.dtype:
@@ -82,12 +90,9 @@ def standardise(
     """
     x, compute = rows.x, accumulator(rows.x.dtype)
     mean, rstd = empty(rows.kept, compute), empty(rows.kept, compute)
-    moments = MOMENTS._replace(
-        then=f"{MOMENTS.then} const C mean = centre, var = spread / seen, rstd = rsqrt(var + eps);"
-    )
     outer: dict[str, Argument] = {"means": write(mean), "rstds": write(rstd), "eps": float(eps)}
     save = "means = mean; rstds = rstd;"
-    reduce = functools.partial(fold, x.shape, rows.dims, moments, compute=compute)
+    reduce = functools.partial(fold, x.shape, rows.dims, _STATISTICS, compute=compute)
     if in_one_launch(rows):
         inner = {"x": x, "weight": weight, "bias": bias, "out": write(out)}
         reduce(inner=inner, outer=outer | for_last, apply=OUTPUT, finish=save + last)

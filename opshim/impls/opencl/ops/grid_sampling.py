@@ -45,7 +45,8 @@ def _taps(axes: int, x: Tensor, grid: Tensor, mode: int, padding: int, corners: 
         place += pixel * scale; inside &= pixel >= 0; scale *= size{k}; rest /= width;"""
     for name, varied in (("weight", None), *((f"slope{k}", k) for k in range(axes))):
         factors = (f"w{k}.{'slope' if k == varied else 'value'}" for k in range(axes))
-        body += f"\n{name} = {' * '.join(factors)};"
+        # At a coordinate that is not finite, the CPU gives NaN for an image and 0 for a volume.
+        body += f"\nif (inside || {int(axes == 2)}) {name} = {' * '.join(factors)};"
     each(
         shape,
         f"{body}\nif (!inside) place = scale;",

@@ -291,7 +291,10 @@ def cdist(x: Tensor, y: Tensor, order: float, mode: int | None) -> Tensor:
     expect(min(x.dim(), y.dim()) >= 2 and x.shape[-1] == y.shape[-1], "points of one length")
     expect(order >= 0, "an order that is not negative")
     x, y = torch.broadcast_tensors(x.unsqueeze(-2), y.unsqueeze(-3))
-    return _p_norm(Reduction(x, -1, False), order, x.dtype, "x - y", y=y)
+    rows = Reduction(x, -1, False)
+    if order == 0:  # unlike the norm, it passes NaN on
+        return rows.value(sums(total="IS_NAN(x - y) ? NAN : x != y"), "total", x.dtype, y=y)
+    return _p_norm(rows, order, x.dtype, "x - y", y=y)
 
 
 @kernel(aten.equal.default, replay=False)
