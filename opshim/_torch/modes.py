@@ -12,6 +12,7 @@ __all__ = [
     "MODULE_CALL",
     "Mode",
     "backward_node",
+    "bump_versions",
     "count_versions",
     "graph_task",
     "honour_lazy_bits",
@@ -31,6 +32,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 inside_functorch = torch._C._are_functorch_transforms_active
 next_node_number = torch._C._autograd._get_sequence_nr
 
+_BUMPS_LISTS = torch.__version__ >= "2.6"
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE = DispatchKey.Conjugate, DispatchKey.Negative
 
@@ -61,6 +63,12 @@ def honour_lazy_bits() -> None:
     """
     _set_excluded(_CONJUGATE, False)
     _set_excluded(_NEGATIVE, False)
+
+
+def bump_versions(tensors: list[torch.Tensor]) -> None:
+    """Mark tensors as written. Torch leaves that to the kernel for a list."""
+    for each in [tensors] if _BUMPS_LISTS else tensors:
+        torch.autograd.graph.increment_version(each)  # type: ignore[arg-type]
 
 
 def count_versions() -> None:

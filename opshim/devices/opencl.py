@@ -56,6 +56,9 @@ class _Memory:
         return runtime.current().allocate(nbytes)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
+        if target.device != source.device and not (target.is_cpu or source.is_cpu):
+            target.copy_(source.cpu())  # to or from another accelerator
+            return
         try:
             return transfers.copy(target, source)
         except Declined as declined:
@@ -95,7 +98,7 @@ def open_device(index: int | None = None) -> torch.device:
     """Make an OpenCL device this process's torch device. Torch always calls it `opencl:0`."""
     opened = runtime.embedded()
     if opened is not None:
-        if index is not None and platforms.choose(index) != opened.device:
+        if index and platforms.choose(index) != opened.device:
             raise DeviceError(
                 f"cannot open opencl:{index}: this process already uses {opened.limits.name}, "
                 "and has room for one OpenCL device. Use a new process"

@@ -219,6 +219,8 @@ def test_bad_arguments_raise(device):
         x.long().mul_(0.5)
     with pytest.raises(RuntimeError, match="more than one element"):
         x[0].expand(2, 3).add_(1)
+    with pytest.raises(NotImplementedError, match="outside the range"):
+        x.byte().clamp(max=256)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         (x.long() // 0).cpu()
 

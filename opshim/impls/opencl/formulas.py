@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.ops import Op
-from opshim._torch.schema import describe
+from opshim._torch.schema import Argument, describe
 from opshim.errors import Declined
 from opshim.impls.opencl.elementwise import Real, elementwise, promote, result_for
 from opshim.impls.opencl.layout import broadcast_shape
@@ -122,12 +122,24 @@ def _kernel_for(op: Op, formula: Formula) -> Callable[..., Tensor]:
             for letter, a in arguments.items()
             if "Tensor" in a.type or a.name in ("self", "other", "exponent")
         )
+        _check_range(values, arguments, promoted)
         out = bound[schema.written[0]] if schema.written else None
         if schema.outs:
             fit(bound[schema.outs[0]], [v for v in values.values() if isinstance(v, Tensor)])
         return formula.apply(values, promoted, out)
 
     return run
+
+
+def _check_range(values: dict[str, Any], arguments: dict[str, Argument], promoted: str) -> None:
+    """An operand wraps around in an integer dtype, but a bound or an exponent must not."""
+    for letter, value in values.items():
+        if type(value) is int and arguments[letter].name in ("min", "max", "exponent", "value"):
+            common = promote(values[n] for n in promoted if values.get(n) is not None)
+            if common.is_floating_point or common is torch.bool:
+                return
+            if not torch.iinfo(common).min <= value <= torch.iinfo(common).max:
+                raise Declined(f"{value} is outside the range of {common}")
 
 
 def fit(out: Tensor, operands: list[Tensor]) -> None:

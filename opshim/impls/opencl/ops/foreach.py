@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.dispatcher import cpu_kernel
+from opshim._torch.modes import bump_versions
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.impls.opencl import batches
@@ -96,7 +97,7 @@ def _kernel_for(op: Op, expression: str) -> Callable[..., Any]:
         if results is None:
             return loop(*args, **kwargs)
         if schema.written:
-            torch.autograd.graph.increment_version(first)
+            bump_versions(first)
             return None
         return results
 

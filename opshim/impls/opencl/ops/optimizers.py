@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._torch.modes import bump_versions
 from opshim.impls.opencl import batches
 from opshim.impls.opencl.api import Declined, aten, kernel
 from opshim.impls.opencl.batches import Job
@@ -48,7 +49,7 @@ def _run(job: Job, tensors: dict[str, Any], numbers: dict[str, float]) -> None:
     arguments = [tensors[name] for name in job.lists + job.singles + job.shared]
     _launch(_jobs.index(job), arguments, values if numbers else None)
     for name in job.updated:
-        torch.autograd.graph.increment_version(tensors[name])
+        bump_versions(tensors[name])
 
 
 def _step(

@@ -11,6 +11,7 @@ from opshim.impls.opencl.ops._checks import accumulator, expect, expect_floats
 from opshim.impls.opencl.ops._fold import Pass, fold, is_streamed, sums
 from opshim.impls.opencl.ops._operands import write
 from opshim.impls.opencl.ops.reductions import Reduction
+from opshim.impls.opencl.registry import family
 
 # fmax drops NaN, but the sum that follows brings it back.
 _PEAK = Pass(
@@ -58,7 +59,7 @@ def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return _normalise(x, dim, dtype, "exp(x - peak) * scale", *passes)
 
 
-@kernel(aten._safe_softmax.default)
+@kernel(*family("_safe_softmax"))  # torch 2.4 has none
 def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Attention's softmax: a row that is masked out entirely gives zeros instead of NaN."""
     x = x.to(dtype or x.dtype)
