@@ -63,3 +63,34 @@ def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tens
             slope = pick((far == 0) | (apart == 0), 0, slope)
         parts.append((slope * pull.unsqueeze(-1)).sum(-2))
     return torch.cat(parts, -2)
+
+
+@decomposes("linear_backward")
+def linear_backward(
+    x: Tensor, grad: Tensor, weight: Tensor, wanted: list[bool]
+) -> tuple[Tensor | None, ...]:
+    """Autograd asks this of a backend that has a `linear` kernel of its own."""
+    need(weight.dim() == 2, "a matrix of weights")
+    rows = grad.reshape(x.shape[:-1].numel(), weight.shape[0])
+    inputs = x.reshape(len(rows), weight.shape[1])
+    return (
+        (rows @ weight).reshape(x.shape) if wanted[0] else None,
+        rows.t() @ inputs if wanted[1] else None,
+        rows.sum(0) if wanted[2] else None,
+    )
+
+
+@decomposes("matmul_backward")
+def matmul_backward(
+    grad: Tensor, a: Tensor, b: Tensor, wanted: list[bool]
+) -> tuple[Tensor | None, ...]:
+    """Autograd asks this of a backend that has a `matmul` kernel of its own."""
+    left, right = a, b
+    if b.dim() == 1:
+        right, grad = b.unsqueeze(-1), grad.unsqueeze(-1)
+    if a.dim() == 1:
+        left, grad = a.unsqueeze(0), grad.unsqueeze(-2)
+    return (
+        (grad @ right.mT).sum_to_size(left.shape).reshape(a.shape) if wanted[0] else None,
+        (left.mT @ grad).sum_to_size(right.shape).reshape(b.shape) if wanted[1] else None,
+    )
