@@ -4,7 +4,7 @@ Gather, scatter, scan, sort, pooling and resampling are all a few statements giv
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -22,14 +22,16 @@ def each(
     checks: str | None = None,
     helpers: str = "",
     vectorize: bool = True,
+    more: Mapping[str, Argument] | None = None,
     **arguments: Argument,
 ) -> None:
     """Run `body` at every point of `shape`, in the memory order of the first operand.
 
     `compute` gives the C type `C`, `checks` names the op for `CHECK_INDEX`, and `helpers` is C for
-    file scope. A body that is long or loops gains nothing from `vectorize`.
+    file scope. A body that is long or loops gains nothing from `vectorize`. `more` holds further
+    arguments, such as those whose names are computed.
     """
-    bound = Bound(shape, arguments)
+    bound = Bound(shape, {**arguments, **(more or {})})
     names = list(bound.operands)
     space = Space(bound, range(len(shape)), names, names[0])
     if not space.points:

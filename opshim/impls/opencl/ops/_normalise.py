@@ -71,8 +71,17 @@ def in_one_launch(rows: Reduction) -> bool:
 def normalise(
     out: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Argument, bias: Argument
 ) -> None:
-    operands = {"x": x, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias}
-    each(x.shape, OUTPUT, compute=accumulator(x.dtype), out=write(out), **operands)
+    each(
+        x.shape,
+        OUTPUT,
+        compute=accumulator(x.dtype),
+        out=write(out),
+        x=x,
+        mean=mean,
+        rstd=rstd,
+        weight=weight,
+        bias=bias,
+    )
 
 
 def standardise(
@@ -101,7 +110,7 @@ def standardise(
     reduce(inner={"x": x}, outer=outer | {"vars": write(var)}, finish=f"{save} vars = var;")
     normalise(out, x, mean, rstd, weight, bias)
     if last:
-        each(rows.kept, last, compute=compute, mean=mean, var=var, **for_last)
+        each(rows.kept, last, compute=compute, mean=mean, var=var, more=for_last)
     return mean, rstd
 
 

@@ -51,8 +51,8 @@ def each_pixel(
     results: Mapping[str, Tensor],
     images: Mapping[str, Tensor],
     compute: torch.dtype,
+    arguments: dict[str, Argument],
     bundle: bool = True,
-    **arguments: Argument,
 ) -> None:
     """Run `body` at each pixel of `results`, for `PLANES` channels at once.
 
@@ -80,7 +80,7 @@ def each_pixel(
             operands[name] = source(tensor, strides[: channel + 1] + [0] * axes)
             helpers.append(f"#define {name}_pixel(i) {name}_get(p * {name}_plane + (i))")
     text = "\n".join(helpers)
-    each(shape, body, compute=compute, helpers=text, vectorize=False, **operands, **arguments)
+    each(shape, body, compute=compute, helpers=text, vectorize=False, more=operands | arguments)
 
 
 class Taps(NamedTuple):
@@ -111,7 +111,7 @@ def pick(x: Tensor, columns: Sequence[Array]) -> Tensor:
     places = per_axis("place", offsets)
     origins = [*x.stride()[:-axes], *[0] * axes]
     body = f"out = x_get({' + '.join(places)});"
-    each(out.shape, body, out=write(out), x=source(x, origins), **places)
+    each(out.shape, body, out=write(out), x=source(x, origins), more=places)
     return out
 
 
@@ -142,10 +142,12 @@ def resample(x: Tensor, taps: Sequence[Taps], like: Tensor | None = None) -> Ten
         {"out": out},
         {"x": x},
         compute,
-        places=source(table(np.concatenate(places))),
-        weights=source(table(np.concatenate([t.weights for t in taps]), compute)),
-        **per_axis("first", [b[:-1] for b in bounds]),
-        **per_axis("last", [b[1:] for b in bounds]),
+        {
+            "places": source(table(np.concatenate(places))),
+            "weights": source(table(np.concatenate([t.weights for t in taps]), compute)),
+            **per_axis("first", [b[:-1] for b in bounds]),
+            **per_axis("last", [b[1:] for b in bounds]),
+        },
     )
     return out
 

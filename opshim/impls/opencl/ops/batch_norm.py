@@ -138,5 +138,5 @@ def batch_norm_backward(
         tilt, drift = parameter_gradients(grad, x, mean, rstd, rows.dims)
         if operands:
             operands.update(x=x, grad=grad, mean=mean, rstd=rstd, tilt=tilt, drift=drift)
-            each(x.shape, _GRADIENT, compute=compute, **operands)
+            each(x.shape, _GRADIENT, compute=compute, more=operands)
     return masked(mask, out, tilt.view(-1).to(dtype), drift.view(-1).to(dtype))

@@ -60,9 +60,11 @@ def _taps(axes: int, x: Tensor, grid: Tensor, mode: int, padding: int, corners: 
         mode=mode,
         padding=padding,
         corners=corners,
-        **{f"slope{k}": write(slope) for k, slope in enumerate(slopes)},
-        **{f"at{k}": at for k, at in enumerate(coordinates)},
-        **{f"size{k}": x.shape[-1 - k] for k in range(axes)},
+        more={
+            **{f"slope{k}": write(slope) for k, slope in enumerate(slopes)},
+            **{f"at{k}": at for k, at in enumerate(coordinates)},
+            **{f"size{k}": x.shape[-1 - k] for k in range(axes)},
+        },
     )
     return _Taps(places, weights, slopes)
 

@@ -73,7 +73,7 @@ class _Selection:
             body += f"{{ WRAP(index{k}, size{k}) out += at * stride{k}; }}\n"
             arguments |= {f"index{k}": index, f"size{k}": x.shape[d], f"stride{k}": x.stride(d)}
         if all(self.shape):
-            each(picked, body, checks=name, helpers=_WRAP, out=write(offsets), **arguments)
+            each(picked, body, checks=name, helpers=_WRAP, out=write(offsets), more=arguments)
 
 
 @kernel(aten.index.Tensor)

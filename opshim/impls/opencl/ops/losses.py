@@ -58,8 +58,13 @@ def _nll_loss(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> tuple[Tensor, Tensor]:
     dim, labels = _labels(x, target)
-    scores = {"label": labels, "x": source(x, across(x, dim)), "stride": x.stride(dim)}
-    operands = {**scores, **_class_weights(x, weight, x.shape[dim]), "ignored": ignored}
+    operands: dict[str, Argument] = {
+        "label": labels,
+        "x": source(x, across(x, dim)),
+        "stride": x.stride(dim),
+        "ignored": ignored,
+        **_class_weights(x, weight, x.shape[dim]),
+    }
     compute, name = accumulator(x.dtype), "nll_loss or cross_entropy (a target)"
     if reduction == NONE and dim:
         out = empty(target.shape, x.dtype)
@@ -69,7 +74,7 @@ def _nll_loss(
             compute=compute,
             checks=name,
             out=write(out.unsqueeze(1)),
-            **operands,
+            more=operands,
         )
         return out, zeros((), x.dtype)
     out, total = empty((), x.dtype), empty((), x.dtype)
@@ -125,6 +130,6 @@ def nll_loss_backward(
         total=total,
         ignored=ignored,
         average=reduction == MEAN,
-        **_class_weights(x, weight, x.shape[dim]),
+        more=_class_weights(x, weight, x.shape[dim]),
     )
     return out

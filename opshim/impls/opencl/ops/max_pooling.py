@@ -1,20 +1,18 @@
-"""Max and average pooling: fixed, adaptive and fractional, and max unpooling."""
+"""Max pooling: fixed, adaptive and fractional, and max unpooling."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.api import aten, empty, kernel, zeros
+from opshim.impls.opencl.api import empty, zeros
 from opshim.impls.opencl.ops._checks import (
     accumulator,
     empty_as,
     expect,
-    expect_alike,
     expect_floats,
 )
 from opshim.impls.opencl.ops._each import each
@@ -22,66 +20,18 @@ from opshim.impls.opencl.ops._gather import Lines, scatter
 from opshim.impls.opencl.ops._operands import coordinate, ramp, write
 from opshim.impls.opencl.ops._planes import (
     ROLLED,
-    Array,
-    Taps,
     each_pixel,
     expect_images,
     per_axis,
-    resample,
-    resample_backward,
 )
-
-Sizes = Sequence[int]
-
-
-class _Windows(NamedTuple):
-    """Where each window starts and ends along one axis, padding included."""
-
-    starts: Array
-    ends: Array
-    size: int  # of the input
-    gap: int = 1
-
-
-def _for_each_axis(values: Sizes, axes: int) -> Sizes:
-    expect(len(values) in (1, axes), "one size, or one for each dimension")
-    return list(values) * (axes // len(values))
-
-
-def _sliding(
-    axes: int,
-    x: Tensor,
-    window: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = (0,),
-    dilation: Sizes = (1,),
-    ceil: bool = False,
-) -> list[_Windows]:
-    expect_images(x, axes)
-    options = (_for_each_axis(v, axes) for v in (window, stride or window, padding, dilation))
-    found = []
-    for size, width, step, pad, gap in zip(x.shape[-axes:], *options, strict=True):
-        expect(min(width, step, gap) > 0 and 0 <= pad <= width // 2, "a valid window")
-        reach = (width - 1) * gap + 1
-        count = (size + 2 * pad - reach + (step - 1 if ceil else 0)) // step + 1
-        count -= ceil and (count - 1) * step >= size + pad
-        expect(count > 0, "a window that fits the input")
-        starts = np.arange(count) * step - pad
-        found.append(_Windows(starts, np.minimum(starts + reach, size + pad), size, gap))
-    return found
-
-
-def _adaptive(axes: int, x: Tensor, counts: Sizes) -> list[_Windows]:
-    expect_images(x, axes)
-    expect(len(counts) == axes and min(counts) > 0, "an output size for each dimension")
-    return [
-        _Windows(np.arange(n) * size // n, -(-np.arange(1, n + 1) * size // n), size)
-        for size, n in zip(x.shape[-axes:], counts, strict=True)
-    ]
-
-
-def _pooled_shape(x: Tensor, windows: Sequence[_Windows]) -> tuple[int, ...]:
-    return (*x.shape[: -len(windows)], *(len(w.starts) for w in windows))
+from opshim.impls.opencl.ops._windows import (
+    Sizes,
+    Windows,
+    adaptive,
+    in_2d_and_3d,
+    pooled_shape,
+    sliding,
+)
 
 
 def _flat_strides(sizes: Sizes) -> list[int]:
@@ -123,29 +73,31 @@ def _maxima(
         {"out": out, "indices": indices},
         {"x": x},
         torch.float32,
+        {
+            **bounds,
+            **_numbered("gap", gaps),
+            **_numbered("stride", x.stride()[-axes:]),
+            **_numbered("flat", _flat_strides(x.shape[-axes:])),
+        },
         bundle,
-        **bounds,
-        **_numbered("gap", gaps),
-        **_numbered("stride", x.stride()[-axes:]),
-        **_numbered("flat", _flat_strides(x.shape[-axes:])),
     )
     return out, indices
 
 
-def _max_pool(x: Tensor, windows: Sequence[_Windows]) -> tuple[Tensor, Tensor]:
+def _max_pool(x: Tensor, windows: Sequence[Windows]) -> tuple[Tensor, Tensor]:
     firsts = [np.where(w.starts < 0, w.starts % w.gap, w.starts) for w in windows]
     lasts = [np.minimum(w.ends, w.size) for w in windows]
     bounds = {**per_axis("first", firsts), **per_axis("last", lasts)}
-    return _maxima(x, _pooled_shape(x, windows), [w.gap for w in windows], bounds)
+    return _maxima(x, pooled_shape(x, windows), [w.gap for w in windows], bounds)
 
 
 def _max_pool_backward(
-    grad: Tensor, x: Tensor, indices: Tensor, windows: Sequence[_Windows]
+    grad: Tensor, x: Tensor, indices: Tensor, windows: Sequence[Windows]
 ) -> Tensor:
     """Each pixel asks the windows that cover it whether it was their maximum."""
     expect_floats(x, grad)
     expect(indices.dtype == torch.int64, "int64 indices")
-    expect(grad.shape == indices.shape == _pooled_shape(x, windows), "the output's shape")
+    expect(grad.shape == indices.shape == pooled_shape(x, windows), "the output's shape")
     axes, out = len(windows), empty_as(x, x.shape)
     each_pixel(
         axes,
@@ -158,80 +110,41 @@ def _max_pool_backward(
         {"out": out},
         {"grad": grad, "indices": indices},
         accumulator(x.dtype),
-        place=ramp(_flat_strides(x.shape[-axes:])),
-        **per_axis("first", [w.ends.searchsorted(np.arange(w.size), "right") for w in windows]),
-        **per_axis("last", [w.starts.searchsorted(np.arange(w.size), "right") for w in windows]),
-        **_numbered("stride", grad.stride()[-axes:]),
-        **_numbered("index_stride", indices.stride()[-axes:]),
+        {
+            "place": ramp(_flat_strides(x.shape[-axes:])),
+            **per_axis("first", [w.ends.searchsorted(np.arange(w.size), "right") for w in windows]),
+            **per_axis(
+                "last", [w.starts.searchsorted(np.arange(w.size), "right") for w in windows]
+            ),
+            **_numbered("stride", grad.stride()[-axes:]),
+            **_numbered("index_stride", indices.stride()[-axes:]),
+        },
     )
     return out
 
 
+@in_2d_and_3d("max_pool{}d_with_indices")
 def max_pool(axes: int, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    return _max_pool(x, _sliding(axes, x, *options))
+    return _max_pool(x, sliding(axes, x, *options))
 
 
+@in_2d_and_3d("max_pool{}d_with_indices_backward")
 def max_pool_backward(axes: int, grad: Tensor, x: Tensor, *options: Any) -> Tensor:
-    return _max_pool_backward(grad, x, options[-1], _sliding(axes, x, *options[:-1]))
+    return _max_pool_backward(grad, x, options[-1], sliding(axes, x, *options[:-1]))
 
 
+@in_2d_and_3d("adaptive_max_pool{}d")
 def adaptive_max_pool(axes: int, x: Tensor, counts: Sizes) -> tuple[Tensor, Tensor]:
     expect_floats(x)
-    return _max_pool(x, _adaptive(axes, x, counts))
+    return _max_pool(x, adaptive(axes, x, counts))
 
 
+@in_2d_and_3d("adaptive_max_pool{}d_backward")
 def adaptive_max_pool_backward(axes: int, grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
-    return _max_pool_backward(grad, x, indices, _adaptive(axes, x, grad.shape[-axes:]))
+    return _max_pool_backward(grad, x, indices, adaptive(axes, x, grad.shape[-axes:]))
 
 
-def _averages(
-    windows: Sequence[_Windows], with_padding: bool = True, divisor: int | None = None
-) -> list[Taps]:
-    expect(divisor != 0, "a divisor that is not zero")
-    taps: list[Taps] = []
-    for starts, ends, size, _ in windows:
-        columns = starts[:, None] + np.arange((ends - starts).max())
-        valid = (columns >= 0) & (columns < np.minimum(ends, size)[:, None])
-        counts = ends - starts if with_padding else valid.sum(1)
-        weights = 1 / counts[:, None] if divisor is None else 1 / (1 if taps else divisor)
-        taps.append(Taps.of(columns, weights, valid))
-    return taps
-
-
-def _sliding_averages(
-    axes: int,
-    x: Tensor,
-    window: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = (0,),
-    ceil: bool = False,
-    *divisors: Any,
-) -> list[Taps]:
-    windows = _sliding(axes, x, window, stride, padding, (1,), ceil)
-    if axes == 3:
-        fits = (w.size >= n for w, n in zip(windows, _for_each_axis(window, 3), strict=True))
-        expect(all(fits), "a volume no smaller than the window")
-    return _averages(windows, *divisors)
-
-
-def avg_pool(axes: int, x: Tensor, *options: Any) -> Tensor:
-    return resample(x, _sliding_averages(axes, x, *options))
-
-
-def avg_pool_backward(axes: int, grad: Tensor, x: Tensor, *options: Any) -> Tensor:
-    expect_alike(x, grad)
-    return resample_backward(grad, _sliding_averages(axes, x, *options), x.shape, x)
-
-
-def adaptive_avg_pool(axes: int, x: Tensor, counts: Sizes) -> Tensor:
-    return resample(x, _averages(_adaptive(axes, x, counts)))
-
-
-def adaptive_avg_pool_backward(axes: int, grad: Tensor, x: Tensor) -> Tensor:
-    expect_alike(x, grad)
-    return resample_backward(grad, _averages(_adaptive(axes, x, grad.shape[-axes:])), x.shape, x)
-
-
+@in_2d_and_3d("fractional_max_pool{}d")
 def fractional_max_pool(
     axes: int, x: Tensor, window: Sizes, counts: Sizes, samples: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -278,28 +191,13 @@ def _spread(name: str, x: Tensor, indices: Tensor, sizes: Sizes, combine: str) -
     return out
 
 
+@in_2d_and_3d("fractional_max_pool{}d_backward")
 def fractional_max_pool_backward(axes: int, grad: Tensor, x: Tensor, *options: Any) -> Tensor:
     return _spread("fractional_max_pool", grad, options[-1], x.shape[-axes:], "sum")
 
 
+@in_2d_and_3d("max_unpool{}d")
 def max_unpool(axes: int, x: Tensor, indices: Tensor, sizes: Sizes, *window: Sizes) -> Tensor:
     expect(len(sizes) == axes and all(len(given) == axes for given in window), f"{axes} sizes")
     expect(not window or min(window[0]) > 0, "strides above zero")
     return _spread("max_unpool", x, indices, sizes, "set")
-
-
-for _name, _function in {
-    "max_pool{}d_with_indices": max_pool,
-    "max_pool{}d_with_indices_backward": max_pool_backward,
-    "adaptive_max_pool{}d": adaptive_max_pool,
-    "adaptive_max_pool{}d_backward": adaptive_max_pool_backward,
-    "fractional_max_pool{}d": fractional_max_pool,
-    "fractional_max_pool{}d_backward": fractional_max_pool_backward,
-    "max_unpool{}d": max_unpool,
-    "avg_pool{}d": avg_pool,
-    "avg_pool{}d_backward": avg_pool_backward,
-    "_adaptive_avg_pool{}d": adaptive_avg_pool,
-    "_adaptive_avg_pool{}d_backward": adaptive_avg_pool_backward,
-}.items():
-    for _axes in (2, 3):
-        kernel(getattr(aten, _name.format(_axes)).default)(partial(_function, _axes))
