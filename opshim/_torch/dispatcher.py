@@ -90,9 +90,8 @@ class Kernels:
         if namespace not in self._libraries:
             self._libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
         self._libraries[namespace].impl(rest, key, kernel, with_keyset)
-        if key.startswith("Autograd"):
-            self._stacked.append((name, key, (kernel, with_keyset)))
-            _above_modes.setdefault((name, key), []).append((kernel, with_keyset))
+        self._stacked.append((name, key, (kernel, with_keyset)))
+        _python_kernels.setdefault((name, key), []).append((kernel, with_keyset))
 
     def override(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
         """Register over an existing kernel, without torch's warning about doing so."""
@@ -147,14 +146,15 @@ class Kernels:
         self._libraries.clear()
         while self._stacked:
             name, key, entry = self._stacked.pop()
-            _above_modes[name, key].remove(entry)
+            _python_kernels[name, key].remove(entry)
             _uncover(name, key)
 
 
 # While a mode is active, torch calls the Python kernel that was registered last for an op and key,
 # whichever one the dispatcher chose, and even if it has been removed since. That matters on the
-# keys above the modes, so opshim's own kernels there are listed here, oldest first.
-_above_modes: dict[tuple[str, str], list[tuple[Kernel, bool]]] = {}
+# keys above the modes, and on every key inside `torch.tensor`, which goes past the modes. So
+# opshim's own kernels are listed here, oldest first.
+_python_kernels: dict[tuple[str, str], list[tuple[Kernel, bool]]] = {}
 
 
 def _is_foreign_python(name: str, key: str) -> bool:
@@ -171,7 +171,7 @@ def _outside_modes(function: Kernel) -> Kernel:
 
 def _reach(op: Op, key: str) -> Kernel:
     """The present kernel, as a function of a key set and the arguments, to outlast an override."""
-    if ours := _above_modes.get((op.name(), key)):
+    if ours := _python_kernels.get((op.name(), key)):
         kernel, with_keyset = ours[-1]
         return kernel if with_keyset else lambda _, *args, **kwargs: kernel(*args, **kwargs)
     boxed = torch.library.get_kernel(op, key).call_boxed
@@ -185,8 +185,8 @@ def _reach(op: Op, key: str) -> Kernel:
 
 def _uncover(name: str, key: str) -> None:
     """Make calls under a mode reach the Python kernel that a removed one had covered."""
-    if _above_modes[name, key]:
-        kernel, with_keyset = _above_modes[name, key][-1]
+    if _python_kernels[name, key]:
+        kernel, with_keyset = _python_kernels[name, key][-1]
     elif _is_foreign_python(name, key) and (op := lookup(name)):
 
         def again(*args: Any, **kwargs: Any) -> Any:

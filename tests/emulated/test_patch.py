@@ -251,6 +251,13 @@ def test_an_out_tensor_that_torch_forgets_under_a_mode_is_written(limits):
             assert out.item() == expected
 
 
+@pytest.mark.parametrize("profile", ["ocl", "mps"])
+def test_a_literal_reaches_a_device_whose_copy_is_guarded(profile):
+    device = opshim.emulate(profile)
+    with opshim.patch(report=False):
+        assert torch.tensor([1.0, 2.0], device=device).tolist() == [1, 2]
+
+
 def test_the_report_stays_small_however_many_shapes_it_sees(device):
     def size_after(shapes):
         with opshim.patch(report=False) as session:
