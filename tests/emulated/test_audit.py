@@ -58,6 +58,21 @@ def test_a_model_that_is_on_the_device_already(device):
     assert phases(report)["aten::_thnn_fused_lstm_cell"] == ["forward"]
 
 
+@pytest.mark.parametrize(
+    "a, b", [((2, 3, 4), (4, 5)), ((4,), (2, 4, 5)), ((3, 4), (4,)), ((4,), (4,))]
+)
+def test_a_backend_with_its_own_linear_and_matmul_gets_their_backward(a, b):
+    def gradients(device):
+        x, y, weight, bias = leaves = [t.to(device).requires_grad_() for t in copy.deepcopy(values)]
+        loss = (x @ y).square().sum() + nn.functional.linear(x, weight, bias).square().sum()
+        return [gradient.cpu() for gradient in torch.autograd.grad(loss, leaves)]
+
+    values = [torch.randn(shape) for shape in (a, b, (6, 4), (6,))]
+    device = opshim.emulate("webgpu")
+    with opshim.patch(report=False):
+        torch.testing.assert_close(gradients(device), gradients("cpu"), rtol=1e-4, atol=1e-4)
+
+
 def test_an_unserved_gap_is_reported_not_raised():
     device = opshim.emulate("bare")
     report = opshim.audit(nn.Linear(2, 2), torch.ones(1, 2), device, routes=("decomposition",))
