@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._torch.modes import without_modes
 from opshim._torch.opinfo import database, tree_leaves, tree_map
 from opshim.conformance import compare, reasons, samples
 from opshim.conformance.results import Failure, Outcome, Plan
@@ -64,7 +65,8 @@ class Case:
     def _outputs(self, placer: Placer) -> Any:
         """Arguments for `out=`: empty ones to be resized, or strided ones full of other values."""
         args, kwargs = Placer(_CPU, "given", placer.dtypes).sample(self.name, self.sample, False)
-        result = database()[self.name].op(*args, **kwargs)
+        with without_modes():
+            result = database()[self.name].op(*args, **kwargs)
 
         def output(like: Tensor) -> Tensor:
             if self.layout == "strided":
@@ -125,6 +127,11 @@ def cases_of(name: str, dtype: torch.dtype, plan: Plan) -> Iterator[Case]:
                 yield from (Case(name, sample, form, layout) for layout in plan.layouts)
 
 
+def refused_cases(name: str, plan: Plan) -> list[Case]:
+    refused = samples.refused_samples(database()[name]) if "errors" in plan.forms else []
+    return [Case(name, sample, "errors", "given") for sample in refused]
+
+
 def check_entry(
     name: str,
     dtype: str,
@@ -142,10 +149,8 @@ def check_entry(
     outcome, started = Outcome(name, dtype, "passed"), time.perf_counter()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = list(cases_of(name, samples.dtype_named(dtype), plan))
-        if "errors" in plan.forms:
-            refused = samples.refused_samples(database()[name])
-            cases += [Case(name, sample, "errors", "given") for sample in refused]
+        with without_modes():
+            cases = [*cases_of(name, samples.dtype_named(dtype), plan), *refused_cases(name, plan)]
         for case in cases:
             announce(case)
             _check(case, device, same_draws, outcome)
@@ -188,7 +193,9 @@ def _check(case: Case, device: torch.device, same_draws: bool, outcome: Outcome)
 def _on_cpu(case: Case, double: bool = False) -> compare.Labelled | None:
     """The reference, or None if the CPU refuses this form of this sample."""
     try:
-        return case.run(_CPU, double)
+        # Under a mode torch takes other branches, whose faults would cancel out on both sides.
+        with without_modes():
+            return case.run(_CPU, double)
     except Exception:
         return None
 

@@ -19,7 +19,6 @@ from torch import Tensor
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import composite_kernel, has_kernel
 from opshim._torch.modes import Mode, honour_lazy_bits
-from opshim._torch.opinfo import database
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.conformance import cases, compare, reasons, samples
@@ -130,10 +129,7 @@ def check_entry(
         # The samples of a dtype that the CPU refuses are wanted too, where they can be made.
         with contextlib.suppress(Exception):
             found += cases.cases_of(name, samples.dtype_named(dtype), plan)
-        if "errors" in plan.forms:
-            refused = samples.refused_samples(database()[name])
-            found += [cases.Case(name, sample, "errors", "given") for sample in refused]
-        for case in found:
+        for case in [*found, *cases.refused_cases(name, plan)]:
             announce(case)
             with contextlib.suppress(Exception):
                 case.run(_CPU, within=shadow)

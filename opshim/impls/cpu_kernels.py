@@ -20,7 +20,13 @@ def _convolution_backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: An
     return aten.convolution_backward(grad, input, weight, [grad.shape[1]], *rest)
 
 
+def _log_sigmoid_backward(grad: Tensor, input: Tensor, buffer: Tensor) -> Tensor:
+    # What a device's forward leaves in the buffer is its own affair, and often nothing.
+    return aten.log_sigmoid_backward(grad, input, aten.log_sigmoid_forward(input)[1])
+
+
 _EQUIVALENTS: dict[str, Function] = {
+    "aten::log_sigmoid_backward": _log_sigmoid_backward,
     "aten::convolution_overrideable": aten.convolution.default,
     "aten::convolution_backward_overrideable": _convolution_backward,
     # Their `out=` kernels warn about the 0-d tensor that torch itself hands a backend.

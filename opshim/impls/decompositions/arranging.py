@@ -36,7 +36,7 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @decomposes("narrow_copy")
 def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
-    return x.narrow(wrap(dim, x.dim()), start, length).contiguous()
+    return x.narrow(wrap(dim, x.dim()), start, length).clone(memory_format=torch.contiguous_format)
 
 
 def _diagonal_of(rows: int, columns: int, device: Any) -> Tensor:

@@ -173,7 +173,7 @@ def scatter_reduce(
     shape, dtype, dim = x.shape, x.dtype, wrap(dim, x.dim())
     x, index, source = (torch.atleast_1d(widen(each)) for each in (x, index, source))
     if not index.numel():
-        return x.to(dtype).reshape(shape)
+        return x.to(dtype, copy=True).reshape(shape)
     need(index.dim() == source.dim(), "a source like the index")
     for each, length in enumerate(index.shape):
         source = source.narrow(each, 0, length)
