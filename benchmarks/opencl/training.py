@@ -25,7 +25,7 @@ def measure(name: str, device: torch.device, small: bool, profiled: bool) -> dic
     figures: dict[str, Any] = {"first_step": seconds[0].seconds, "losses": losses}
     if device.type != "cpu":
         module.reset_peak_memory_stats()
-    figures |= steady(step, device, 1.0)._asdict()
+    figures |= steady(step, device, 2.0)._asdict()
     if device.type != "cpu":
         figures["peak_bytes"] = module.max_memory_allocated()
     if profiled:

@@ -31,7 +31,7 @@ def _product(
     whole = (*left.shape[:-1], right.shape[-1])
     if bias is not None:
         expect(_broadcasts(bias.shape, shape), "a bias that broadcasts to the product")
-        bias = bias.expand(shape).view(whole)
+        bias = bias.unsqueeze(-1) if b.dim() == 1 else bias
     if not a.is_floating_point():
         expect(all(isinstance(factor, int) for factor in (alpha, beta)), "integer factors")
     if alpha == 0:  # as in BLAS, the operands are not read, so their NaNs do not spread
@@ -42,7 +42,7 @@ def _product(
         result = out
     else:
         result = empty(shape, a.dtype)
-    multiply(left, right, bias, alpha, beta, result.view(whole))
+    multiply(left, right, bias, alpha, beta, result if shape == whole else result.view(whole))
     if out is None or out is result:
         return result
     return (out if out.shape == shape else out.resize_(shape)).copy_(result)

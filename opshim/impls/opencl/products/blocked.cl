@@ -49,8 +49,9 @@ __kernel __attribute__((reqd_work_group_size(1, 1, 1))) void contract(
     for (int j = 0; j < width; j++) columns[j] = c_column(&p, share.left + j);
     for (int i = 0; i < height; i++) {
         for (int j = 0; j < width; j++) {
-            if (grid.splits == 1) put(&p, share.top + i, share.left + j, columns[j], sums[i][j]);
-            else PIECE(share.split, share.batch)[(share.top + i) * grid.n + share.left + j] = sums[i][j];
+            const int row = share.top + i, column = share.left + j;
+            if (grid.splits == 1) put(&p, row, column, columns[j], sums[i][j]);
+            else PIECE(share.split, share.batch)[row * grid.n + column] = sums[i][j];
         }
     }
 }

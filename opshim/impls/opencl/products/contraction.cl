@@ -62,7 +62,8 @@ static inline T_C b_value(const Problem *p, const BRow row, const Step k) {
 }
 
 // As in BLAS, a beta of 0 means that the bias is not read, so its NaNs do not spread.
-static inline void put(const Problem *p, const int i, const int j, const int column, const T_C sum) {
+static inline void put(const Problem *p, const int i, const int j, const int column,
+                       const T_C sum) {
     T_C value = p->alpha * sum;
     if (p->beta != 0) value += p->beta * T_LOAD(p->bias, bias_offset(p, i, j));
     T_STORE(p->c, c_row(p, i) + column, value);

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.api import empty, scalar, source_program
+from opshim.impls.opencl.memory import check_size
 
 _GRID = struct.Struct("7i")
 
@@ -32,6 +33,19 @@ class Access(NamedTuple):
 
     along_k: bool
     width: int
+
+
+class Form(NamedTuple):
+    """What the choice of a schedule depends on."""
+
+    m: int
+    n: int
+    k: int
+    batches: int
+    dtype: torch.dtype
+    triangle: Triangle
+    b_along_k: bool
+    gathers: bool  # b's elements are found one by one in an image
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,11 @@ class Contraction:
     triangle: Triangle = Triangle.NONE
 
     @property
+    def form(self) -> Form:
+        sizes, gathers = (self.m, self.n, self.k, self.batches), self.operands == "window.cl"
+        return Form(*sizes, self.c.dtype, self.triangle, self.b_access.along_k, gathers)
+
+    @property
     def multiplications(self) -> int:
         return self.m * self.n * self.k * self.batches
 
@@ -76,7 +95,7 @@ class Tile(NamedTuple):
         sharing = self.k if self.loop == "thin" else 1
         return self.m // self.item_m * (self.n // self.item_n) * sharing
 
-    def count(self, work: Contraction) -> int:
+    def count(self, work: Form) -> int:
         return ceil_div(work.m, self.m) * ceil_div(work.n, self.n) * work.batches
 
 
@@ -114,6 +133,7 @@ def defines_for(work: Contraction, tile: Tile) -> dict[str, Any]:
 
 def prepare(work: Contraction, schedule: Schedule) -> Callable[[], None]:
     """Builds the program, and gives the function that launches it."""
+    check_size(work.k)  # an expanded operand can be longer than its memory
     tile, dtype = schedule.tile, work.c.dtype
     span = max(ceil_div(work.k, schedule.splits * tile.k), 1) * tile.k
     splits = max(ceil_div(work.k, span), 1)
@@ -129,7 +149,7 @@ def prepare(work: Contraction, schedule: Schedule) -> Callable[[], None]:
     )
     source = read_source(work.operands, "contraction.cl", f"{tile.loop}.cl")
     program = source_program(source, **defines_for(work, tile))
-    groups, items = tile.count(work) * splits, tile.items
+    groups, items = tile.count(work.form) * splits, tile.items
 
     def launch() -> None:
         program.launch("contract", groups, items, *arguments)

@@ -183,8 +183,8 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attend(
     store_owned(out + START(s.out), s.out.row, own, s.queries, s.features, sums, 1.0f / total);
     const float4 logs = shift + log(total);
     const int row = own + X * 4 + Y;
-    if (Y < 4 && row < s.queries)
-        logsumexp[matrix * s.queries + row] = Y == 0 ? logs.x : Y == 1 ? logs.y : Y == 2 ? logs.z : logs.w;
+    const float own_log = Y == 0 ? logs.x : Y == 1 ? logs.y : Y == 2 ? logs.z : logs.w;
+    if (Y < 4 && row < s.queries) logsumexp[matrix * s.queries + row] = own_log;
 }
 
 // Makes the gradients of the keys and values. That of the scores goes to `slopes`, since summing
@@ -200,14 +200,14 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attend_backward
     const Rows queries = ROWS(query, query, s.queries), grads = ROWS(grad, out, s.queries);
     const Rows keys = ROWS(key, key, s.keys), values = ROWS(value, value, s.keys);
 #define OF_QUERY(data) data[matrix * s.queries + min(first + ROW(i), s.queries - 1)]
-#define STORE_SLOPE(v)                                                                   \
-    if (first + ROW(i) < s.queries && own + X * 4 < s.keys)                              \
-    *(__global float4 *)(slopes + (uint)((matrix * s.queries + first + ROW(i)) * s.slopes_pitch + \
-                                         own + X * 4)) = v
+#define SLOPE_AT (uint)((matrix * s.queries + first + ROW(i)) * s.slopes_pitch + own + X * 4)
+#define STORE_SLOPE(v)                                      \
+    if (first + ROW(i) < s.queries && own + X * 4 < s.keys) \
+    *(__global float4 *)(slopes + SLOPE_AT) = v
 
     // A tile of the next product can reach this far past the diagonal.
-    if (s.causal)
-        for (int first = own / REACH * REACH; first < own; first += BLOCK) EACH_ROW STORE_SLOPE(0.0f);
+    for (int first = own / REACH * REACH; s.causal && first < own; first += BLOCK)
+        EACH_ROW STORE_SLOPE(0.0f);
 
     float4 key_sums[SUMS], value_sums[SUMS];
     UNROLLED(int i = 0; i < SUMS; i++) key_sums[i] = value_sums[i] = 0.0f;

@@ -46,6 +46,9 @@ class Flash(Attention):
         self._launch("attend_backward", self.key, matrices, logsumexp, expected, slopes)
         return slopes
 
+    def _room(self) -> int:
+        return 2 * super()._room()  # there are slopes to hold, but no weights
+
     def _forward_room(self) -> int:
         return self.query.shape[0] * self.query.shape[1]
 

@@ -45,7 +45,7 @@ def describe(
     triangle: Triangle = Triangle.NONE,
 ) -> Contraction:
     """The product as a contraction, whose tensors all have four dimensions."""
-    a, b, c = (x.view(*(1,) * (4 - x.dim()), *x.shape) for x in (a, b.mT, c))
+    a, b, c = (x if x.dim() == 4 else x.view(*(1,) * (4 - x.dim()), *x.shape) for x in (a, b.mT, c))
     bias = None if bias is None or beta == 0 else bias.expand(c.shape)
     if triangle is Triangle.NONE and _better_transposed(c):
         a, b, c = b, a, c.mT

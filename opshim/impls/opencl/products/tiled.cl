@@ -122,7 +122,8 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void contract(
 
     T_C4 A_next[STEP_COUNT(A)][ROW_COUNT(A)], B_next[STEP_COUNT(B)][ROW_COUNT(B)];
     T_C4 left[2][TM / 4], right[2][TN / 4], sums[TM][TN / 4];
-    UNROLLED(int i = 0; i < TM; i++) UNROLLED(int j = 0; j < TN / 4; j++) sums[i][j] = (T_C4)((T_C)0);
+    UNROLLED(int i = 0; i < TM; i++) UNROLLED(int j = 0; j < TN / 4; j++)
+        sums[i][j] = (T_C4)((T_C)0);
 
     int side = 0;
     FETCH(A, share.begin)

@@ -114,16 +114,19 @@ def unrecorded() -> Iterator[None]:
 def run(work: Contraction) -> None:
     if not work.m * work.n * work.batches:
         return
-    possible = candidates(work, limits())
+    possible = candidates(work.form, limits())
+    best = possible[0]
     if len(possible) > 1 and may_tune(work.multiplications):
         with unrecorded():
-            possible.insert(0, _tuned(work, possible))
-    # A driver may refuse a large tile, for want of registers.
-    *others, last = _shortlist(possible, len(TILES), 1)
-    for schedule in others:
-        with contextlib.suppress(Declined):
-            return prepare(work, schedule)()
-    prepare(work, last)()
+            best = _tuned(work, possible)
+    try:
+        prepare(work, best)()
+    except Declined:
+        # A driver may refuse a large tile, for want of registers.
+        for schedule in _shortlist(possible, len(TILES), 1):
+            with contextlib.suppress(Declined):
+                return prepare(work, schedule)()
+        raise
 
 
 def either(name: str, sizes: Sequence[int], first: Callable[[], T], second: Callable[[], T]) -> T:
@@ -153,14 +156,17 @@ def key_of(work: Contraction) -> str:
     return f"{work.operands} {dict(work.defines)} {work.c.dtype} {layout} {sizes}"
 
 
-def _tuned(work: Contraction, possible: list[Schedule]) -> Schedule:
+def _tuned(work: Contraction, possible: Sequence[Schedule]) -> Schedule:
     known, key = choices(), key_of(work)
+    saved = known.known.get(key)
     for schedule in possible:
-        if [*schedule.tile, schedule.splits] == known.known.get(key):
+        if [*schedule.tile, schedule.splits] == saved:
             return schedule
     times: dict[Schedule, float] = {}
-    bound = _PLAUSIBLE * cost_of(work, possible[0], limits())
-    plausible = [schedule for schedule in possible if cost_of(work, schedule, limits()) <= bound]
+    bound = _PLAUSIBLE * cost_of(work.form, possible[0], limits())
+    plausible = [
+        schedule for schedule in possible if cost_of(work.form, schedule, limits()) <= bound
+    ]
     for schedule in _shortlist(plausible, _TILES_TRIED, _SPLITS_TRIED):
         program = (work.operands, *defines_for(work, schedule.tile).items())
         # Building is the slow part, so programs at hand are tried even when time has run out.
@@ -179,7 +185,7 @@ def _tuned(work: Contraction, possible: list[Schedule]) -> Schedule:
     return best
 
 
-def _shortlist(possible: list[Schedule], tiles: int, splits: int) -> list[Schedule]:
+def _shortlist(possible: Sequence[Schedule], tiles: int, splits: int) -> list[Schedule]:
     """The first few schedules of each of the first few tiles."""
     by_tile: dict[Tile, list[Schedule]] = {}
     for schedule in possible:

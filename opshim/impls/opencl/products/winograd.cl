@@ -174,18 +174,23 @@ __kernel void filter_of_tiles(IN_RESTRICT(float, tiles), IN(float, image), IN(fl
     TRANSFORM(gather_filter, v, 6, 3);
     UNROLLED(int i = 0; i < 9; i++) total += weight[index * 9 + i] = v[i / 3 * 6 + i % 3];
     if (isfinite(total)) return;
-    const int area = s.out_height * s.out_width;
+    float sums[9] = {0};
 #pragma unroll 1
-    for (int tap = 0; tap < 9; tap++) {
-        float sum = 0;
+    for (int line = 0; line < s.samples * s.out_height; line++) {
+        const int sample = line / s.out_height, y = line % s.out_height;
+        const int input = sample * s.inputs + index % s.inputs;
+        const int output = sample * s.outputs + index / s.inputs;
+        __global const float *plane = image + input * s.height * s.width;
+        const int start = (output * s.out_height + y) * s.out_width;
 #pragma unroll 1
-        for (int step = 0; step < s.samples * area && !isnan(sum); step++) {
-            const int sample = step / area, cell = step % area;
-            sum += grad[(sample * s.outputs + index / s.inputs) * area + cell] *
-                   pixel(image + (sample * s.inputs + index % s.inputs) * s.height * s.width,
-                         cell / s.out_width - s.pad_y + tap / 3,
-                         cell % s.out_width - s.pad_x + tap % 3, s.height, s.width);
+        for (int x = 0; x < s.out_width; x++) {
+            UNROLLED(int i = 0; i < 9; i++) sums[i] +=
+                grad[start + x] *
+                pixel(plane, y - s.pad_y + i / 3, x - s.pad_x + i % 3, s.height, s.width);
         }
-        weight[index * 9 + tap] = sum;
+        bool settled = true;
+        UNROLLED(int i = 0; i < 9; i++) settled &= isnan(sums[i]);
+        if (settled) break;
     }
+    UNROLLED(int i = 0; i < 9; i++) weight[index * 9 + i] = sums[i];
 }
