@@ -14,7 +14,7 @@ Conversion = Callable[[Tensor], Tensor]
 
 #: Within it, a tensor subclass's `__torch_function__` is not called.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
-set_data = vars(torch._C.TensorBase)["data"].__set__
+_set_data = vars(torch._C.TensorBase)["data"].__set__
 
 
 def is_inside_a_mode() -> bool:
@@ -24,6 +24,14 @@ def is_inside_a_mode() -> bool:
 
 def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def assign(tensor: Tensor, source: Tensor) -> None:
+    """`tensor.data = source`, by torch's own means where it has them."""
+    if torch._has_compatible_shallow_copy_type(tensor, source):
+        _set_data(tensor, source)
+    else:
+        transplant(tensor, source)
 
 
 def transplant(tensor: Tensor, source: Tensor) -> None:
@@ -50,16 +58,34 @@ def transplant(tensor: Tensor, source: Tensor) -> None:
 
 
 def wrap_conversions(stack: ExitStack, convert: Callable[[Conversion, Tensor], Tensor]) -> None:
-    """Have `Module.to`, `.cpu()` and the like call `convert(conversion, tensor)`."""
+    """Have `Module.to`, `.cpu()` and the like call `convert(conversion, parameter)`."""
 
     @around(stack, nn.Module, "_apply")
     def apply(original: Any, module: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(module, torch.jit.ScriptModule):
+            _replace_script_parameters(module, fn)
+        if isinstance(module, torch.jit.ScriptModule):
+            # Its parameters are plain tensors that C++ holds, and C++ must get the new ones.
+            held = [(m, *item) for m in module.modules() for item in m._parameters.items()]
+            for owner, name, tensor in held:
+                with torch.no_grad():
+                    convert(fn, tensor)
+                owner._parameters[name] = tensor
         # A child module gets the function that its parent has wrapped already.
         if convert in getattr(fn, "wrapped_by", ()):
             return original(module, fn, *args, **kwargs)
-        wrapped: Any = wraps(fn)(lambda tensor: convert(fn, tensor))
+        wrapped: Any = wraps(fn)(lambda t: convert(fn, t) if isinstance(t, nn.Parameter) else fn(t))
         wrapped.wrapped_by = (*getattr(fn, "wrapped_by", ()), convert)
         return original(module, wrapped, *args, **kwargs)
+
+
+def _replace_script_parameters(module: nn.Module, conversion: Conversion) -> None:
+    """TorchScript holds its parameters in C++, where only a new tensor can change their device."""
+    for name, parameter in list(module._parameters.items()):
+        if parameter is not None:
+            converted = conversion(parameter.detach())
+            if not torch._has_compatible_shallow_copy_type(parameter, converted):
+                module._parameters[name] = converted.requires_grad_(parameter.requires_grad)
 
 
 def wrap_data_setter(stack: ExitStack, take_over: Callable[[Tensor, Any], bool]) -> None:
