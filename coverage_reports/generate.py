@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import opshim
 from coverage_reports import pages
 from coverage_reports.models import MODELS
+from opshim.backends.live import backend_of
 from opshim.backends.profile import shipped_profiles
 from opshim.files import write_atomic
 from opshim.report import Report
@@ -23,7 +24,11 @@ def audit_one(name: str, backend: str, live: bool) -> Report:
     warnings.simplefilter("ignore")  # They would break up the progress bar.
     device = opshim.device(backend) if live else opshim.emulate(backend)
     torch.manual_seed(0)
-    return opshim.audit(*MODELS[name].build(), device=device)
+    model, inputs = MODELS[name].build()
+    try:
+        return opshim.audit(model, inputs, device=device)
+    except Exception as error:  # The page says so, and the other models still get their turn.
+        return Report(backend_of(device).describe(), error=f"{type(error).__name__}: {error}")
 
 
 def parse() -> argparse.Namespace:

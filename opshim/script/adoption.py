@@ -97,7 +97,7 @@ class Adoption(TorchFunctionMode):
 
     def begin(self) -> bool:
         """Whether to move what the script is about to compute with."""
-        if get_worker_info() is not None or _is_building_a_module():
+        if get_worker_info() is not None or torch.jit.is_tracing() or _is_building_a_module():
             return False
         if self.state is State.WATCHING:
             self.state = State.ADOPTED

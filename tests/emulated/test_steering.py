@@ -1,5 +1,6 @@
 """Code that names some accelerator, or none, ends up on the chosen device."""
 
+import copy
 import io
 import pickle
 import sys
@@ -45,7 +46,7 @@ def from_checkpoint(map_location):
 
 def from_torchscript(map_location):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.trace(nn.LayerNorm(2), torch.ones(2)), file)
+    torch.jit.save(torch.jit.script(nn.LayerNorm(2)), file)
     file.seek(0)
     return torch.jit.load(file, map_location).weight
 
@@ -152,6 +153,17 @@ def test_replaced_functions_still_pickle_and_script(device):
     with steered(device):
         assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
         assert torch.jit.script(padded)(torch.ones(1)).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_torchscript_module_trains(device, named):
+    plain, x = nn.Linear(2, 2), torch.ones(1, 2)
+    scripted = torch.jit.script(copy.deepcopy(plain))
+    plain(x).sum().backward()
+    with steered(device):
+        (scripted.cuda()(x.cuda()) if named else scripted(x)).sum().backward()
+        assert scripted.weight.grad.device == device
+        torch.testing.assert_close(scripted.weight.grad.cpu(), plain.weight.grad)
 
 
 def test_a_lazy_module_moves(device):
