@@ -35,6 +35,13 @@ CAUSES = {
             curable=False,
         ),
         Cause(
+            "unserved",
+            "opshim could not serve it",
+            "This is opshim's own error, and its lines say why each route was refused. Allow more "
+            "routes, or write the op as a function under `@opshim.register`.",
+            curable=False,
+        ),
+        Cause(
             "not_loaded",
             "the backend is not loaded",
             "Every backend has this op, which only allocates memory. So the script named a device "

@@ -42,6 +42,7 @@ _PLAIN = bytes.maketrans(b'`"\t\r' + bytes(range(128, 256)), b"'' \n" + b"~" * 1
 _MISREAD = re.compile("[\u0900-\u7e7e]{24,}")
 # In Shift JIS the second byte of a curly quote is a letter.
 _SHIFT_JIS_QUOTES = re.compile(rb"\x81[eg]([\w:.]+)\x81[fh]")
+_SAVED = re.compile(rb'\W{1,20}"format": ?\d+,\s*"(?:backend|name|reports)"')
 _NOT_TEXT = {
     b"\x1f\x8b": "compressed",
     b"PK\x03\x04": "a zip archive",
@@ -71,6 +72,8 @@ def _narrowed(file: BinaryIO, name: str) -> Iterator[bytes]:
     for magic, what in _NOT_TEXT.items():
         if chunk.startswith(magic):
             raise InputError(f"{name} is {what}: explain reads plain text")
+    if _SAVED.match(chunk[:200].replace(b"\0", b"")):
+        raise InputError(f"{name} is a report or a profile, not a log: see `opshim report --help`")
     encoding = encoding_of(chunk)
     decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
     total = 0

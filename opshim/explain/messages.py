@@ -44,6 +44,7 @@ FORMS = (
     Form("to ONNX opset", "onnx", head="exporting the operator"),
     Form("Silent fallback detected for operation:", "fallback", key="vulkan"),
     Form("not lowered:", "fallback", key="XLA"),
+    Form("write it yourself with @opshim.register(", "unserved"),
     Form("could not run", "named"),
 )
 

@@ -49,3 +49,14 @@ def test_explain_reads_torchs_own_error_and_its_advice_works(device, call):
     with opshim.patch(report=False) as session:
         torch.testing.assert_close(call(x).cpu(), call(x.cpu()))
     assert {row.route for row in session.report.gaps} == {gap.route}
+
+
+def test_explain_does_not_answer_opshims_own_error_with_patch(device):
+    with (
+        opshim.patch(report=False, routes=("custom",)),
+        pytest.raises(NotImplementedError) as raised,
+    ):
+        torch.ones(3, device=device).erfinv()
+    data = explain(io.BytesIO(str(raised.value).encode())).to_dict()
+    assert [(row["op"], row["cause"]) for row in data["ops"]] == [("aten::erfinv.out", "unserved")]
+    assert data["lines_to_add"] is None

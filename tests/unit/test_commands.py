@@ -61,6 +61,7 @@ def test_a_format_1_profile_opens_whole():
         (["ops", "--emulate", "ocl", "--backend", "ocl"], "not allowed with"),
         (["ops", "--backend", "tpu"], "unknown backend"),
         (["explain", "absent.log"], "cannot read absent.log"),
+        (["explain", REPORT], "not a log"),
         (["explain", "."], "it is a folder"),
         (["doctor", "--timeout", "nan"], "--timeout must be"),
     ],
