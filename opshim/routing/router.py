@@ -98,6 +98,9 @@ class Router:
             found[fault.when] = fault
 
     def serve(self, op: Op, args: Args, kwargs: Kwargs, gap: Gap) -> Any:
+        if (op, gap.route) not in self._candidates:
+            # Before the clock starts: this imports modules, which is no cost of this op.
+            self._candidates[op, gap.route] = candidates(op, self.backend, gap.route)
         started, unreported = perf_counter(), meter.bytes - state.reported_bytes
         outer, given = state.serving, kwargs and signatures.as_given(kwargs)
         try:
@@ -174,9 +177,7 @@ class Router:
             except Declined as reason:
                 refusals["custom"] = str(reason)
 
-        found = self._candidates.get((op, gap.route))
-        if found is None:
-            found = self._candidates[op, gap.route] = candidates(op, self.backend, gap.route)
+        found = self._candidates[op, gap.route]
         if gap.native and "native" not in gap.avoid and contiguous.could_help(op, args, kwargs):
             retry = contiguous.on_copies(op, gap.native, self.fault_for)
             found = [Candidate("native", retry, needs_trial=True), *found]
