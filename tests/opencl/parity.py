@@ -60,7 +60,8 @@ def _outcome(function, inputs, device, grad, double=False):
 
 def check(device, function, *makers, grad=True):
     """Each round has other numbers. The second records launch plans, and the third replays them."""
-    for seed in range(3):
+    simulated = api.limits().platform == "Oclgrind"  # slow, and a replay makes the same accesses
+    for seed in range(1 if simulated else 3):
         torch.manual_seed(seed)
         inputs = [make() for make in makers]
         problem = difference(

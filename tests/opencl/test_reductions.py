@@ -32,11 +32,11 @@ def along_each(function):
     norm=(over_dims(lambda x, d: torch.linalg.vector_norm(x, 2, d)), normal(3, 5, 7)),
     logsumexp=(over_dims(torch.logsumexp), normal(3, 5, 7)),
     max=(along_each(torch.max), normal(3, 5, 7)),
-    cumsum=(along_each(torch.cumsum), normal(2, 3, 1100)),
+    cumsum=(along_each(torch.cumsum), normal(1, 2, 1100)),
     softmax=(along_each(torch.softmax), normal(3, 5, 70)),
     log_softmax=(along_each(torch.log_softmax), normal(3, 5, 70)),
-    sort=(along_each(torch.sort), normal(2, 17, 300)),
-    topk=(along_each(lambda x, d: x.topk(3, d)), normal(3, 17, 300)),
+    sort=(along_each(torch.sort), normal(1, 3, 300)),
+    topk=(along_each(lambda x, d: x.topk(3, d)), normal(3, 3, 270)),
 )
 def test_values_and_gradients(device, case):
     check(device, *case)

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from opshim.impls.opencl.api import source_program
-from opshim.impls.opencl.ops import _operands as code
-from opshim.impls.opencl.ops._operands import Argument, Bound, Slot, Space
+from opshim.impls.opencl.ops import _statements as code
+from opshim.impls.opencl.ops._operands import Argument, Bound, Slot, Space, is_large, pack
 
 
 def each(
@@ -36,7 +36,7 @@ def each(
     space = Space(bound, range(len(shape)), names, names[0])
     if not space.points:
         return
-    if not code.is_large(space.points):
+    if not is_large(space.points):
         space.pad(5)
     elif vectorize:
         space.vectorize()
@@ -54,7 +54,7 @@ def each(
         space.width,
     )
     source_program(text, ACC=compute, **bound.defines()).each(
-        "each", space.points, *bound.launch_arguments(compute, checks), code.pack(fields)
+        "each", space.points, *bound.launch_arguments(compute, checks), pack(fields)
     )
 
 

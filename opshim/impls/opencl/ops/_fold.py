@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from opshim.impls.opencl.api import empty, limits, source_program
-from opshim.impls.opencl.ops import _operands as code
-from opshim.impls.opencl.ops._operands import Argument, Bound, Slot, Space
+from opshim.impls.opencl.ops import _statements as code
+from opshim.impls.opencl.ops._operands import Argument, Bound, Slot, Space, is_large, pack, text_of
 
 _WHOLE, _WRITE_PARTIALS, _MERGE_PARTIALS = range(3)
 # Values are summed in blocks of this many, so that rounding error grows slowly along a long row.
@@ -75,7 +75,7 @@ def fold(
     if not rows:
         return
     columns = kept.lead_step < along.lead_step
-    large = code.is_large(rows * along.points)
+    large = is_large(rows * along.points)
     if not large:
         kept.pad(3)
         along.pad(2)
@@ -84,7 +84,9 @@ def fold(
 
     group = group_size()
     splits = len(passes) == 1 and not apply
-    first = _tiling(group, rows, along.points, columns, splits)
+    # A work-item that takes more points spends less of its time at barriers.
+    share = 16 // along.width if large and rows >= 16 * limits().compute_units else 4
+    first = _tiling(group, rows, along.points, columns, splits, share)
     steps = -(-along.points // first["lanes"])
     held = max(_ceil_pow2(steps), 4) if large and not splits else 0
     fields = {**first, **kept.fields("row"), **along.fields("at")}
@@ -114,21 +116,23 @@ def fold(
     chunks = max(-(-along.points // first["span"]), 1)
     partials = empty((chunks, rows, len(passes[0].fields)), torch.int64) if chunks > 1 else None
     fields["stage"] = _WRITE_PARTIALS if chunks > 1 else _WHOLE
-    program.launch("fold", first["tiles"] * chunks, group, *arguments, partials, code.pack(fields))
+    program.launch("fold", first["tiles"] * chunks, group, *arguments, partials, pack(fields))
     if chunks > 1:
         fields.update(_tiling(group, rows, chunks, rows >= 512, False), stage=_MERGE_PARTIALS)
-        program.launch("fold", fields["tiles"], group, *arguments, partials, code.pack(fields))
+        program.launch("fold", fields["tiles"], group, *arguments, partials, pack(fields))
 
 
 def _ceil_pow2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def _tiling(group: int, rows: int, points: int, columns: bool, splits: bool) -> dict[str, int]:
+def _tiling(
+    group: int, rows: int, points: int, columns: bool, splits: bool, share: int = 4
+) -> dict[str, int]:
     """Share `rows` rows of `points` points among work-groups and their work-items."""
     # Side by side, 32 rows fill whole memory transactions.
     most = max(group // min(_ceil_pow2(rows), 32), 1) if columns else group
-    lanes = min(most, _ceil_pow2(-(-points // 4)))
+    lanes = min(most, _ceil_pow2(-(-points // share)))
     slots = group // lanes
     tiles = -(-rows // slots)
     chunks = 1
@@ -163,7 +167,7 @@ class _Variant(NamedTuple):
     rank: int
     width: int
     held: int  # vectors that each work-item keeps in registers; 0 reads them again for each pass
-    unroll: int  # loads that a work-item has in flight
+    batch: int  # loads that a work-item has in flight
 
     @property
     def resident(self) -> list[Slot]:
@@ -171,39 +175,36 @@ class _Variant(NamedTuple):
         words = set(re.findall(r"\w+", " ".join(one.step for one in self.passes)))
         return [slot for slot in self.inner if self.held and slot.loaded and slot.name in words]
 
-    def at_point(self, statements: str) -> str:
-        return f"{code.locate(self.inner, 'at', self.rank, 'point', '{name}_row')}\n{statements}"
-
-    def unrolled(self, statements: str) -> str:
+    def unrolled(self, turns: int, start: str, stop: str, statements: str) -> str:
         return f"""#pragma unroll
-            for (int turn = 0; turn < {self.held}; turn++) {{
-                const int point = begin + turn * lanes;
-                if (point < end) {{\n{self.at_point(statements)}\n}}
+            for (int turn = 0; turn < {turns}; turn++) {{
+                const int point = {start} + turn * lanes;
+                if (point < {stop}) {{
+                    {code.locate(self.inner, "at", self.rank, "point", "{name}_row")}
+                    {statements}
+                }}
             }}"""
 
     def sweep(self, body: str, start: str, stop: str, store: bool) -> str:
         """Run `body` on this work-item's points of the row."""
         slots = [slot for slot in self.inner if store or not slot.stored]
         fresh = [slot for slot in slots if slot not in self.resident]
-        first = f"turn * {self.width}" if self.held else "0"
-        statements = "\n".join(
-            [
-                code.arrays(fresh, self.width * max(self.held, 1)),
-                code.loads(fresh, "at", self.width, first),
-                code.for_vector(slots, "at", self.width, body, first),
-                code.stores(slots, "at", self.width, first),
-            ]
-        )
+        turns, first = self.held or self.batch, f"turn * {self.width}"
+        arrays = code.arrays(fresh, turns * self.width)
+        load = code.loads(fresh, "at", self.width, first)
+        work = code.for_vector(slots, "at", self.width, body, first)
+        work += code.stores(slots, "at", self.width, first)
         if self.held:
-            return self.unrolled(statements)
-        steps = f"point = {start}; point < {stop}; point += lanes"
+            return self.unrolled(turns, "begin", "end", f"{arrays}\n{load}\n{work}")
+        pace = f"(lanes * {turns})"
+        steps = f"base = {start}; base < {stop}; base += {pace}"
         if store:  # backwards, since the end of the row is what the cache still holds
-            last = f"{start} + ({stop} - {start} + lanes - 1) / lanes * lanes - lanes"
-            steps = f"point = {stop} > {start} ? {last} : -1; point >= {start}; point -= lanes"
-        return f"""#pragma unroll {self.unroll}
-            for (int {steps}) {{
-                {self.at_point(statements)}
-            }}"""
+            last = f"{start} + max({stop} - {start} - 1, 0) / {pace} * {pace}"
+            steps = f"base = {last}; base >= {start}; base -= {pace}"
+        # Compilers do not move a load above the test that ends a loop, so the batch is spelled out.
+        phases = [load, work] if turns > 1 else [f"{load}\n{work}"]
+        unrolled = "\n".join(self.unrolled(turns, "base", stop, phase) for phase in phases)
+        return f"for (int {steps}) {{\n{arrays}\n{unrolled}\n}}"
 
 
 def _pass_functions(n: int, one: Pass) -> str:
@@ -224,7 +225,7 @@ def _pass_statements(n: int, one: Pass, variant: _Variant) -> str:
             {block}state{n} = merge{n}(state{n}, a);
         }}"""
     publish = " ".join(f"const {kind} {name} = state{n}.{name};" for kind, name, _ in one.fields)
-    return Template(code.text_of("fold_pass.cl")).substitute(
+    return Template(text_of("fold_pass.cl")).substitute(
         n=n, accumulate=accumulate, publish=f"{publish}\n{one.then}"
     )
 
@@ -247,8 +248,9 @@ def _source(variant: _Variant) -> str:
     if variant.held:
         prologue.append(code.arrays(variant.resident, variant.held * variant.width))
         first = f"turn * {variant.width}"
-        prologue.append(variant.unrolled(code.loads(variant.resident, "at", variant.width, first)))
-    return Template(code.text_of("fold.cl")).substitute(
+        load = code.loads(variant.resident, "at", variant.width, first)
+        prologue.append(variant.unrolled(variant.held, "begin", "end", load))
+    return Template(text_of("fold.cl")).substitute(
         declarations="\n".join(declarations),
         parameters=code.parameters(slots, variant.reals, variant.checks),
         shared=" ".join(f"__local State{n} shared{n}[GROUP];" for n in range(len(passes))),
