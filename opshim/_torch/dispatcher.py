@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -213,6 +213,13 @@ def _selector(op: Op, key: str, handler: Handler) -> Kernel:
     is_factory = has_kernel(op.name(), "BackendSelect")
     takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
 
+    @cache
+    def by_key(target: DispatchKey) -> Kernel:
+        """A redispatch refuses the number in `x.mul_(0.9)`. A call by key wraps it again."""
+        keys = (target.name, DELEGATING, EXPLICIT)
+        found = next((k for k in keys if has_kernel(op.name(), k)), target.name)
+        return partial(op._op_dk, getattr(DispatchKey, found))
+
     def guard(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         below = keyset & _BELOW_BACKEND_SELECT
         if is_factory:
@@ -224,12 +231,11 @@ def _selector(op: Op, key: str, handler: Handler) -> Kernel:
                     name = ("Sparse" if sparse else "SparseCsr") + name
                 below = below | torch._C.DispatchKeySet(getattr(DispatchKey, name))
         args = with_tensors_for_numbers(op, args)
-        native, target = partial(op.redispatch, below), below.highestPriorityTypeId()
+        target = below.highestPriorityTypeId()
         if takes_numbers and not all(isinstance(a, torch.Tensor) for a in args[:2]):
-            # A redispatch refuses the number in `x.mul_(0.9)`. A call by key wraps it again.
-            keys = (target.name, DELEGATING, EXPLICIT)
-            found = next((k for k in keys if has_kernel(op.name(), k)), target.name)
-            native = partial(op._op_dk, getattr(DispatchKey, found))
+            native = by_key(target)
+        else:
+            native = partial(op.redispatch, below)
         if target != wanted:
             return native(*args, **kwargs)
         return handler(native, args, kwargs)

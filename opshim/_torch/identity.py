@@ -63,8 +63,6 @@ def wrap_conversions(stack: ExitStack, convert: Callable[[Conversion, Tensor], T
     @around(stack, nn.Module, "_apply")
     def apply(original: Any, module: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(module, torch.jit.ScriptModule):
-            _replace_script_parameters(module, fn)
-        if isinstance(module, torch.jit.ScriptModule):
             # Its parameters are plain tensors that C++ holds, and C++ must get the new ones.
             held = [(m, *item) for m in module.modules() for item in m._parameters.items()]
             for owner, name, tensor in held:
@@ -77,15 +75,6 @@ def wrap_conversions(stack: ExitStack, convert: Callable[[Conversion, Tensor], T
         wrapped: Any = wraps(fn)(lambda t: convert(fn, t) if isinstance(t, nn.Parameter) else fn(t))
         wrapped.wrapped_by = (*getattr(fn, "wrapped_by", ()), convert)
         return original(module, wrapped, *args, **kwargs)
-
-
-def _replace_script_parameters(module: nn.Module, conversion: Conversion) -> None:
-    """TorchScript holds its parameters in C++, where only a new tensor can change their device."""
-    for name, parameter in list(module._parameters.items()):
-        if parameter is not None:
-            converted = conversion(parameter.detach())
-            if not torch._has_compatible_shallow_copy_type(parameter, converted):
-                module._parameters[name] = converted.requires_grad_(parameter.requires_grad)
 
 
 def wrap_data_setter(stack: ExitStack, take_over: Callable[[Tensor, Any], bool]) -> None:

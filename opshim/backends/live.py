@@ -14,6 +14,7 @@ from opshim._torch import dispatcher
 from opshim._torch.dispatcher import DELEGATING, EXPLICIT, IMPLICIT, has_kernel, registered
 from opshim._torch.ops import Op, all_op_names, overloads
 from opshim._torch.schema import describe
+from opshim.backends import directml
 from opshim.backends.profile import Profile, load_profile, shipped_profiles
 from opshim.errors import DeviceError
 from opshim.impls.variants import functional_of
@@ -226,8 +227,7 @@ def _read(device_type: str) -> Backend:
 
     def name_device() -> str:
         if name == "directml":
-            # With no adapter this raises, where asking for a name would crash the process.
-            return module.device_name(0) if module.is_available() else ""
+            return module.device_name(0) if directml.has_adapter() else ""
         return module.get_device_name(0)
 
     return Backend(

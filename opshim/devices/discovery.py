@@ -2,14 +2,13 @@
 
 import importlib
 import importlib.util
-import subprocess
 import sys
 
 import torch
 
 from opshim._torch.dispatcher import private_device_type
 from opshim._torch.python_device import slot_is_taken
-from opshim.backends import live
+from opshim.backends import directml, live
 from opshim.errors import DeviceError, InputError
 
 NAMES = (*live.PACKAGES, *live.BUILT_IN, "opencl", "cpu")
@@ -76,37 +75,14 @@ def _load(kind: str) -> None:
             f"cannot load {kind}: torch has room for one out-of-tree backend in a process, and "
             f"{private_device_type()!r} has taken it. Use a new process"
         )
-    if kind == "directml":
-        _check_adapter()
+    if kind == "directml" and (problem := directml.adapter_problem()):
+        raise DeviceError(f"torch-directml finds no usable DirectX 12 adapter ({problem})")
     try:
         importlib.import_module(module)
     except Exception as error:
         raise DeviceError(
             f"{distribution} does not load with torch {torch.__version__}: {error}"
         ) from error
-
-
-def _check_adapter() -> None:
-    """With no adapter, DirectML crashes the process at its first use, even on the CPU.
-
-    So it is first imported in another process, unless the user has already imported it here.
-    """
-    if "torch_directml" in sys.modules:
-        try:
-            problem = "" if sys.modules["torch_directml"].is_available() else "none is listed"
-        except Exception as error:
-            problem = str(error)
-    else:
-        code = (
-            "import sys, torch_directml as d; sys.exit(0 if d.is_available() else 'none is listed')"
-        )
-        done = subprocess.run(
-            [sys.executable, "-c", code], capture_output=True, encoding="utf-8", errors="replace"
-        )
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        problem = (last_line or f"exit status {done.returncode}") if done.returncode else ""
-    if problem:
-        raise DeviceError(f"torch-directml finds no usable DirectX 12 adapter ({problem})")
 
 
 def _best() -> torch.device:

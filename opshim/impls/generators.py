@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-_Generator = torch.Generator
+# `torch.Generator` itself may have been replaced by now.
+_Generator = type(torch.default_generator)
 
 
 class HostGenerator(_Generator):  # type: ignore[misc,valid-type]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opshim._torch import eager
 from opshim._torch.modes import without_modes
+from opshim.backends import directml
 from opshim.backends.live import Backend
 from opshim.replacing import around
 
@@ -39,11 +40,10 @@ def install(stack: ExitStack, backend: Backend) -> None:
 
     @cache
     def inference_mode_is_broken() -> bool:
-        # With no adapter, DirectML raises here, and would crash at an allocation.
-        try:
-            usable = getattr(torch, backend.device_type).is_available()
-        except Exception:
+        if backend.is_embedded:
             return False
+        module = getattr(torch, backend.device_type)
+        usable = directml.has_adapter() if backend.name == "directml" else module.is_available()
         with without_modes():
             return usable and not eager.can_view_in_inference_mode(backend.device)
 

@@ -5,7 +5,7 @@ above autograd, or backward would hand a CPU gradient to a tensor on the device.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -85,12 +85,15 @@ def install(stack: ExitStack, host: Host) -> None:
         doors.print_without_float64(stack, host.device_type)
 
 
-def _named(prefixes: tuple[str, ...]) -> Iterator[Op]:
+@functools.cache
+def _named(prefixes: tuple[str, ...]) -> list[Op]:
+    found = []
     wanted = tuple(f"aten::{prefix}" for prefix in prefixes)
     for name in all_op_names():
         chosen = f"{name}.".startswith(wanted) and not any(w in name for w in _MAKE_NOTHING_NEW)
         if chosen and "backward" not in name and (op := lookup(name)) is not None:
-            yield op
+            found.append(op)
+    return found
 
 
 def _always(kernels: Kernels, host: Host, op: Any, keys: Any, dtype: torch.dtype | None) -> None:

@@ -28,18 +28,16 @@ def install(stack: ExitStack, device_type: str) -> None:
                 return False
             if tensor.is_meta or value.is_meta:
                 return False
-            if tensor.is_cpu != value.is_cpu:
-                identity.transplant(tensor, value)
-            else:
-                identity.set_data(tensor, value)
+            identity.assign(tensor, value)
         unmark(tensor)
         if homes[1] is not None:
             mark(tensor, homes[1])
         return True
 
     def convert(conversion: identity.Conversion, tensor: Tensor) -> Tensor:
+        """A parameter after the conversion: the same object, if the device is involved."""
         converted = conversion(tensor)
-        if converted is tensor or not isinstance(tensor, nn.Parameter):
+        if converted is tensor:
             return converted
         if torch.__future__.get_overwrite_module_params_on_conversion():
             return converted

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from opshim._torch.arguments import tensors_in
 from opshim._torch.identity import is_inside_a_mode, without_subclasses
 from opshim._torch.layouts import memory_ids
+from opshim._torch.temporaries import is_temporary, references
 from opshim.errors import UnsupportedOpError
 from opshim.routing.state import state
 from opshim.training.calls import Call
@@ -24,6 +25,17 @@ from opshim.training.limits import Limits
 
 _CPU = torch.device("cpu")
 _hosts: dict[str, "Host"] = {}
+
+
+def real(tensor: Tensor) -> Tensor:
+    return tensor.real.clone()
+
+
+def imag(tensor: Tensor) -> Tensor:
+    return tensor.imag.clone()
+
+
+_PARTS = {Tensor.real.__get__: real, Tensor.imag.__get__: imag}  # type: ignore[attr-defined]
 
 
 class Stranded(Tensor):
@@ -36,6 +48,9 @@ class Stranded(Tensor):
         host = _hosts.get(cls.home.type)
         # A mode works below autograd, where no tensor may change its device.
         if host is not None and not is_inside_a_mode():
+            if func in _PARTS and id(args[0]) == host.newest and is_temporary(references(args)):
+                # Nobody can see a write to this view in its base, so a copy will do.
+                return host.follow(_PARTS[func], args, {}, cls.home)
             return host.follow(func, args, kwargs or {}, cls.home)
         with without_subclasses():
             result = func(*args, **(kwargs or {}))
@@ -92,6 +107,8 @@ class Host:
         self.router = router
         self.limits = Limits(router)
         self.device_type: str = router.backend.device_type
+        #: The id of the last call's result, if that has memory of its own. It has no views yet.
+        self.newest = 0
 
     def open(self, stack: ExitStack) -> None:
         _hosts[self.device_type] = self
@@ -99,6 +116,7 @@ class Host:
 
     def follow(self, func: Callable[..., Any], args: Any, kwargs: Any, home: torch.device) -> Any:
         """Serve a call that has a stranded tensor among its arguments."""
+        self.newest = 0
         with without_subclasses():
             call = Call(func, args, kwargs)
             if call.reads_no_data:
@@ -165,6 +183,7 @@ class Host:
             # A CPU tensor that was asked to go to the device: the original must stay unmarked.
             result = result.clone()
             new[id(result)] = result
+        self.newest = id(result) if id(result) in new else 0
         return Call.map_result(settle, result)
 
     def _is_on_device(self, tensor: Tensor) -> bool:

@@ -79,7 +79,16 @@ def test_a_view_writes_through_to_its_base(device, patched):
     z = torch.zeros(2, dtype=torch.complex64, device=device)
     z.real.add_(torch.ones(2, device=device))
     torch.view_as_real(z)[0, 1] = 5
-    assert z.tolist() == [1 + 5j, 1]
+    z.data.imag[1] = 2
+    [z][0][:1].real.mul_(3)
+    assert z.tolist() == [3 + 5j, 1 + 2j]
+
+
+def test_a_part_of_a_temporary_returns_to_the_device(device, patched):
+    x = torch.randn(4)
+    got = torch.fft.ifft(torch.fft.fft(x.to(device))).real
+    assert got.device == device
+    close(got, x)
 
 
 def test_too_many_dimensions(device, patched):

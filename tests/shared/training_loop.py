@@ -108,6 +108,16 @@ def test_other_ways_to_move(device, patched):
         assert torch.empty(1).device == nn.Linear(1, 1).weight.device == device
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_script_module_moves(device, patched):
+    model, tokens = torch.jit.script(tied()), torch.tensor([0, 3])
+    expected, (weight,) = model(tokens), model.parameters()
+    got = model.to(device)(tokens.to(device))
+    close(got, expected)
+    got.sum().backward()
+    assert [p is weight for p in model.parameters()] == [True] and weight.grad.device == device
+
+
 def test_inference_mode(device, patched):
     model, x = mlp(), torch.randn(2, 3, 4)
     expected, table = model(x), torch.arange(6.0).to(device)
