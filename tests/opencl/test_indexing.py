@@ -97,7 +97,7 @@ def test_values_and_gradients(device, case):
     ),
     isin=(torch.isin, below(20, 4, 5), below(20, 7)),
     unique=(lambda x: x.unique(return_inverse=True, return_counts=True), below(9, 4, 10)),
-    bincount=(lambda x: x.bincount(minlength=3), below(9, 100)),
+    bincount=(lambda x, w: [x.bincount(minlength=12), x.bincount(w)], below(9, 100), normal(100)),
     histc=(lambda x: x.histc(7, -1, 1), normal(200)),
     repeat=(torch.repeat_interleave, below(4, 50)),
     empty=(

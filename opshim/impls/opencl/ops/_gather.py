@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from opshim.impls.opencl.api import limits
+from opshim.impls.opencl.api import empty, limits
 from opshim.impls.opencl.memory import contiguous_strides
 from opshim.impls.opencl.ops._checks import accumulator, apart, resized
 from opshim.impls.opencl.ops._each import each
@@ -127,4 +126,4 @@ def filled(like: Tensor, value: float | Tensor, shape: Sequence[int]) -> Tensor:
     """One value of `like`'s dtype, as a tensor of this shape."""
     if isinstance(value, Tensor) and not value.is_cpu:
         return value.to(like.dtype).expand(shape)
-    return torch.empty((), dtype=like.dtype, device=like.device).fill_(value).expand(shape)
+    return empty((), like.dtype).fill_(value).expand(shape)

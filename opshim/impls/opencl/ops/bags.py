@@ -8,7 +8,7 @@ from opshim.impls.opencl.ops._checks import accumulator, expect, expect_floats, 
 from opshim.impls.opencl.ops._each import each
 from opshim.impls.opencl.ops._gather import Lines, scatter
 from opshim.impls.opencl.ops._operands import coordinate, source, write
-from opshim.impls.opencl.ops.counting import searchsorted
+from opshim.impls.opencl.ops.counting import positions, searchsorted
 from opshim.impls.opencl.ops.gathering import embedding, embedding_backward
 
 SUM, MEAN, MAX = range(3)
@@ -27,11 +27,6 @@ for (int i = first; i < last; i++) {{
 }}
 out = mode == {MEAN} && size ? total / size : total;
 """
-
-
-def _bag_of_each(words: Tensor, offsets: Tensor) -> Tensor:
-    positions = torch.arange(words.numel(), device=words.device)
-    return searchsorted(offsets[1:], positions, right=True)
 
 
 @kernel(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
@@ -82,8 +77,8 @@ def embedding_bag(
         padding=padding,
         mode=mode,
     )
-    owners, sizes = _bag_of_each(words, offsets[:bags]).to(dtype), sizes[:, 0].clone()
-    return out, owners, sizes, chosen if mode == MAX else zeros((bags,), dtype)
+    owners = searchsorted(offsets[1:bags], positions(words.numel()), right=True).to(dtype)
+    return out, owners, sizes[:, 0].clone(), chosen if mode == MAX else zeros((bags,), dtype)
 
 
 @kernel(aten._embedding_bag_backward.default)

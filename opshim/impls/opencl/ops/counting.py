@@ -131,12 +131,16 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
     return out
 
 
-def _tally(name: str, bins: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
-    """Count or weigh what falls in each bin. The bin number `size` stands for none."""
-    out = zeros((size,), torch.int64 if weights is None else weights.dtype)
-    weights = filled(out, 1, bins.shape) if weights is None else weights
-    scatter(name, Lines.along(out, 0), 0, bins, weights, "sum", skip=size)
+def positions(count: int) -> Tensor:
+    out = empty((count,), torch.int64)
+    each(out.shape, "out = position;", out=write(out), position=coordinate(0, 1))
     return out
+
+
+def _tally(bins: Tensor, size: int) -> Tensor:
+    """How often each number below `size` occurs. A scatter would count a full bin one by one."""
+    bounds = searchsorted(merge_sort(bins, 0)[0], positions(size + 1))
+    return bounds[1:] - bounds[:-1]
 
 
 @kernel(aten.bincount.default, replay=False)
@@ -147,10 +151,14 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Te
         return zeros((minlength,), torch.int64)
     low, high = torch.stack(x.aminmax()).tolist()
     expect(low >= 0, "integers that are not negative")
-    if weights is not None:
-        expect(weights.shape == x.shape, "a weight for each element")
-        weights = weights if weights.dtype == torch.float32 else weights.double()
-    return _tally("bincount", x, max(high + 1, minlength), weights)
+    size = max(high + 1, minlength)
+    if weights is None:
+        return _tally(x, size)
+    expect(weights.shape == x.shape, "a weight for each element")
+    weights = weights if weights.dtype == torch.float32 else weights.double()
+    out = zeros((size,), weights.dtype)
+    scatter("bincount", Lines.along(out, 0), 0, x, weights, "sum")
+    return out
 
 
 @kernel(aten.histc.default)
@@ -174,7 +182,7 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor
         high=float(high),
         bins=bins,
     )
-    return _tally("histc", places.view(-1), bins).to(x.dtype)
+    return _tally(places.view(-1), bins).to(x.dtype)
 
 
 def _runs(flat: Tensor, inverse: bool, counts: bool) -> Triple:
@@ -204,7 +212,7 @@ def unique(x: Tensor, ordered: bool = True, inverse: bool = False, counts: bool 
     flat, order = merge_sort(x.reshape(-1), 0)
     values, runs, lengths = _runs(flat, inverse, counts)
     if inverse:
-        runs = torch.empty_like(runs).scatter_(0, order, runs).view(x.shape)
+        runs = empty(runs.shape, runs.dtype).scatter_(0, order, runs).view(x.shape)
     return values, runs, lengths
 
 
