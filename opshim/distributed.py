@@ -2,16 +2,17 @@
 
 import os
 import time
-from contextlib import ExitStack
-from functools import cache, partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import map_tensors, tensors_in
-from opshim._torch.dispatcher import Kernel, Kernels, has_kernel
+from opshim._torch.arguments import has_storage, map_tensors, tensors_in
+from opshim._torch.dispatcher import Kernel, Kernels, has_fallback, has_kernel
 from opshim._torch.modes import without_modes, without_torch_function
 from opshim._torch.ops import Op
 from opshim.impls import transfer
@@ -39,41 +40,59 @@ def install(stack: ExitStack, router: Router) -> None:
 
     kernels = Kernels()
     stack.callback(kernels.remove)
+    autograd = "Autograd" + backend.key
     for op in collectives():
+        if not has_fallback(autograd) and not has_kernel(op.name(), autograd):
+            kernels.register(op.name(), autograd, torch.library.fallthrough_kernel)  # Torch 2.4
         if has_kernel(op.name(), backend.key) and op.name() not in backend.filled:
             kernels.intercept(op, backend.key, partial(_serve, router, op))
         else:
             kernels.override(op.name(), backend.key, partial(_serve_alone, router, op))
 
-    do_without_pinning = cache(partial(_pretend_to_pin, kernels))
-
     @around(stack, torch.nn.parallel.DistributedDataParallel, "__init__")
     def replicate(original: Any, replica: Any, *args: Any, **kwargs: Any) -> None:
         original(replica, *args, **kwargs)
-        # Its C++ half sends the list of used parameters through pinned memory, which few of these
-        # backends have. The guard slows each CPU allocation, so only such a model gets it.
-        if replica.find_unused_parameters or replica.static_graph:
-            do_without_pinning()
+        weight = next(replica.parameters())
+        # Torch's own reducer reads the gradients' storage, which DirectML's do not have, and
+        # lists unused parameters in pinned memory, which few of these backends have.
+        needs_pinning = replica.find_unused_parameters or replica.static_graph
+        if weight.device.type == backend.device_type and (needs_pinning or not has_storage(weight)):
+            from opshim._torch.reducer import replace_reducer
+
+            replace_reducer(replica, partial(_average_gradients, router, replica.process_group))
 
 
-def _pretend_to_pin(kernels: Kernels) -> None:
-    """Give plain memory for pinned, and call the newest such block pinned, as torch checks that."""
-    newest = None
+def _average_gradients(router: Router, group: Any, parameters: list[Tensor]) -> None:
+    """Give each parameter the mean of its gradients, unless it has none on any rank."""
+    op = torch.ops.c10d.allreduce_.default
+    for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
+        alike = [parameter for parameter in parameters if parameter.dtype == dtype]
+        with _reported(router, op, alike):
+            sizes = [parameter.numel() for parameter in alike]
+            flat = torch.zeros(sum(sizes) + len(alike), dtype=dtype, device="cpu")
+            *hosts, used = flat.split([*sizes, len(alike)])
+            for number, (parameter, host) in enumerate(zip(alike, hosts, strict=True)):
+                if parameter.grad is not None:
+                    host.copy_(transfer.to_host(parameter.grad).flatten())
+                    used[number] = 1
+            torch.distributed.all_reduce(flat.div_(group.size()), group=group)
+            for parameter, host, is_used in zip(alike, hosts, used.tolist(), strict=True):
+                if is_used:
+                    if parameter.grad is None:
+                        parameter.grad = torch.empty_like(parameter)
+                    transfer.write_back(parameter.grad, host.view(parameter.shape))
 
-    def allocate(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        nonlocal newest
-        made = native(*args, **{**kwargs, "pin_memory": False})
-        if kwargs.get("pin_memory"):
-            newest = made
-        return made
 
-    def is_pinned(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        return args[0] is newest or native(*args, **kwargs)
-
-    aten = torch.ops.aten
-    kernels.intercept(aten.empty.memory_format, "CPU", allocate)
-    kernels.intercept(aten.empty_strided.default, "CPU", allocate)
-    kernels.intercept(aten.is_pinned.default, "CPU", is_pinned)
+@contextmanager
+def _reported(router: Router, op: Op, tensors: Any, later: int = 0) -> Iterator[None]:
+    """Count the block as a call of `op`, with its copies and `later` bytes that are yet to move."""
+    if "cpu" not in router.options.routes:
+        raise router.refuse(op, (tensors,), {}, _GAP, {})
+    start, before = time.perf_counter(), transfer.meter.bytes
+    with without_modes(), without_torch_function(), torch.no_grad():
+        yield
+    copied = transfer.meter.bytes - before + later
+    router.record(op, (tensors,), {}, _GAP, "cpu", time.perf_counter() - start, copied)
 
 
 def _serve(router: Router, op: Op, native: Kernel, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -85,16 +104,9 @@ def _serve(router: Router, op: Op, native: Kernel, args: tuple[Any, ...], kwargs
 
 
 def _serve_alone(router: Router, op: Op, /, *args: Any, **kwargs: Any) -> Any:
-    if "cpu" not in router.options.routes:
-        raise router.refuse(op, args, kwargs, _GAP, {})
-    start, before = time.perf_counter(), transfer.meter.bytes
-    with without_modes(), without_torch_function(), torch.no_grad():
-        result = _staged(op, args, kwargs)
-    copied = transfer.meter.bytes - before
-    if _is_receive(op):  # Its copy is made later, by `wait()`.
-        copied += sum(tensor.nbytes for tensor in args[0])
-    router.record(op, args[:1], {}, _GAP, "cpu", time.perf_counter() - start, copied)
-    return result
+    later = sum(tensor.nbytes for tensor in args[0]) if _is_receive(op) else 0
+    with _reported(router, op, args[0], later):
+        return _staged(op, args, kwargs)
 
 
 def _is_receive(op: Op) -> bool:

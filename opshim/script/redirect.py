@@ -64,7 +64,7 @@ def install(stack: ExitStack, redirect: Redirect) -> None:
     _factories(stack, redirect)
     _moves(stack, redirect)
     _loading(stack, redirect)
-    _mixed_precision(stack, redirect)
+    _device_types(stack, redirect)
     if redirect.device.type != "cuda":
         _cuda_methods(stack, redirect)
 
@@ -174,7 +174,7 @@ def _loading(stack: ExitStack, redirect: Redirect) -> None:
         return original(f, "cpu", *a, **k).to(redirect.device)
 
 
-def _mixed_precision(stack: ExitStack, redirect: Redirect) -> None:
+def _device_types(stack: ExitStack, redirect: Redirect) -> None:
     def retype(owner: Any, name: str, keyword: str, position: int, implied: bool) -> None:
         """Redirect the device type among a function's arguments. If `implied`, none means CUDA."""
 
@@ -195,3 +195,5 @@ def _mixed_precision(stack: ExitStack, redirect: Redirect) -> None:
     retype(torch.amp, "custom_bwd", "device_type", 1, implied=False)
     retype(torch, "is_autocast_enabled", "device_type", 0, implied=True)
     retype(torch, "get_autocast_dtype", "device_type", 0, implied=False)
+    if redirect.device.type != "cpu":
+        retype(torch.random, "fork_rng", "device_type", 4, implied=True)

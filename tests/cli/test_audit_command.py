@@ -1,6 +1,7 @@
 """`opshim audit`, on files as people have them."""
 
 import json
+import os
 from textwrap import dedent
 
 import pytest
@@ -64,12 +65,15 @@ def phases(report):
     return {phase for row in report["ops"] for phase in row["phases"]}
 
 
-def test_the_example_of_the_readme_fits_80_columns():
-    done = run_python("-m", "opshim", "audit", ROOT / "examples" / "classifier.py")
+def test_with_no_accelerator_the_readmes_example_is_emulated_within_80_columns(tmp_path):
+    for module in ("torchvulkan", "pyopencl"):
+        (tmp_path / f"{module}.py").write_text("raise ImportError", encoding="utf-8")
+    env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    done = run_python("-m", "opshim", "audit", ROOT / "examples" / "classifier.py", env=env)
     assert done.returncode == 0, done.stderr
     assert "Runs with opshim" in done.stdout and "_thnn_fused_lstm_cell" in done.stdout
     assert max(map(len, done.stdout.splitlines())) <= 80
-    assert ("emulating DirectML" in done.stderr) == ("(emulated)" in done.stdout)
+    assert "emulating DirectML" in done.stderr and "DirectML was emulated" in done.stdout
 
 
 @pytest.mark.parametrize(

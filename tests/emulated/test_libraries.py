@@ -1,44 +1,23 @@
-"""Hugging Face models, unedited, against the CPU. They are tiny and random: nothing is fetched."""
-
-import copy
-
 import pytest
-import torch
-from torch.utils._pytree import tree_map_only
 
 import opshim
 from coverage_reports.models import MODELS
-from tests.support import require
+from opshim.backends.profile import shipped_profiles
+from tests.shared.libraries import check_generation, check_training
+
+NAMES = [name for name, model in MODELS.items() if model.library == "transformers"]
 
 
-def build(name):
-    require(MODELS[name].library.replace("-", "_"))
-    torch.manual_seed(0)
-    model, inputs = MODELS[name].build()
-    return model.eval(), inputs  # Dropout need not draw the CPU's numbers.
-
-
-def train(model, inputs, device):
-    model = copy.deepcopy(model).to(device)
-    inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    losses = []
-    for _ in range(3):
-        optimizer.zero_grad()
-        loss = model(**inputs).loss
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.detach().cpu())
-    return losses, {n: p.grad.cpu() for n, p in model.named_parameters() if p.grad is not None}
-
-
-@pytest.mark.parametrize("name", [n for n, m in MODELS.items() if m.library == "transformers"])
-def test_training_steps_match_the_cpu(device, name):
-    model, inputs = build(name)
-    expected = train(model, inputs, "cpu")
-    with opshim.patch(report=False):
-        actual = train(model, inputs, device)
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "profile",
+    [
+        pytest.param(p, marks=() if p == "directml" else pytest.mark.slow)
+        for p in shipped_profiles()
+    ],
+)
+def test_training_steps_match_the_cpu(profile, name):
+    check_training(name, opshim.emulate(profile))
 
 
 @pytest.mark.parametrize(
@@ -51,15 +30,4 @@ def test_training_steps_match_the_cpu(device, name):
     ],
 )
 def test_generate_gives_the_tokens_of_the_cpu(device, name, search):
-    model, inputs = build(name)
-    del inputs["labels"]
-    model.generation_config.begin_suppress_tokens = None
-
-    def generate(where):
-        torch.manual_seed(0)
-        moved = {key: value.to(where) for key, value in inputs.items()}
-        return model.to(where).generate(**moved, max_new_tokens=5, **search).tolist()
-
-    expected = generate("cpu")
-    with opshim.patch(report=False):
-        assert generate(device) == expected
+    check_generation(name, device, **search)

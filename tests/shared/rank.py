@@ -1,12 +1,14 @@
-"""One rank of test_distributed.py, written for CUDA: each collective against the CPU's result."""
+"""One rank of two_ranks.py, written for CUDA: each collective against the CPU's result."""
 
 import runpy
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def collectives(device):
@@ -44,24 +46,39 @@ def collectives(device):
     return {name: [part.tolist() for part in value] for name, value in made.items()}
 
 
-def gradients(device):
+class Branches(nn.Module):
+    """Each rank takes its own branch, and none takes the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh())
+        self.branches = nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
+
+    def forward(self, x):
+        return self.branches[dist.get_rank()](self.trunk(x))
+
+
+class Checkpointed(Branches):
+    def forward(self, x):
+        return checkpoint(self.branches[0], self.trunk(x), use_reentrant=True)
+
+
+def gradients(device, kind, **options):
     torch.manual_seed(dist.get_rank())
-    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh())
-    model[0].unused = nn.Parameter(torch.ones(1))
-    replica = nn.parallel.DistributedDataParallel(
-        model.to(device), find_unused_parameters=True, gradient_as_bucket_view=True
-    )
-    for _ in range(2):
-        with replica.no_sync():
+    model = kind().to(device)
+    replica = nn.parallel.DistributedDataParallel(model, **options)
+    for step in range(3):
+        with replica.no_sync() if step == 1 else nullcontext():
             replica(torch.randn(4, 3).to(device)).sum().backward()
-        replica(torch.randn(4, 3).to(device)).sum().backward()
-    return [p.grad.cpu() for p in model.parameters() if p.grad is not None]
+    return {name: p.grad.cpu() for name, p in model.named_parameters() if p.grad is not None}
 
 
 example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "data_parallel.py"))
 leave, dist.destroy_process_group = dist.destroy_process_group, lambda: None
 example["main"]()
 assert collectives("cuda") == collectives("cpu")
-torch.testing.assert_close(gradients("cuda"), gradients("cpu"), rtol=1e-4, atol=1e-5)
+for kind, option in (Branches, "find_unused_parameters"), (Checkpointed, "static_graph"):
+    actual, expected = (gradients(device, kind, **{option: True}) for device in ("cuda", "cpu"))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 leave()
 sys.stdout.write(f"rank finished on {torch.ones(1).cuda().device.type}\n")
