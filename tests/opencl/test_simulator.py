@@ -10,8 +10,8 @@ import pytest
 from tests.support import ROOT, unavailable
 
 HERE = Path(__file__).parent
-GENERATORS = ["pointwise", "optimizers", "random", "copies", "training"]
-FAMILIES = ["reductions", "indexing", "images", "gpu_paths", "products"]
+GENERATORS = [f"test_{n}.py" for n in ("pointwise", "optimizers", "random", "copies", "training")]
+FAMILIES = [f"test_{n}.py" for n in ("reductions", "indexing", "images", "gpu_paths")]
 QUICK = "unaligned or (clipping and 2) or transpose or (making and cat) or GRUCell or LSTMCell"
 QUICK += " or dropout or (any_strides and (17 or 13))"
 # Whole models would take hours, and the runtime's tests are about no kernel.
@@ -31,7 +31,7 @@ def simulate(tmp_path, *arguments):
 
 
 def simulate_tests(tmp_path, names, selection):
-    files = [HERE / f"test_{name}.py" for name in names]
+    files = [HERE / name for name in names]
     return simulate(
         tmp_path, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *files
     )
@@ -60,6 +60,6 @@ def test_the_generators(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", GENERATORS + FAMILIES)
+@pytest.mark.parametrize("name", [*GENERATORS, *FAMILIES, "products"])
 def test_all_of_a_family(tmp_path, name):
     assert not simulate_tests(tmp_path, [name], TOO_LONG)

@@ -30,7 +30,7 @@ def workload(name):
 
 @pytest.mark.parametrize("name", workloads.NAMES)
 def test_workload_matches_the_cpu_and_verifies(device, name):
-    # Batch norm over 16 values amplifies rounding from step to step, on any two machines.
+    # One step where batch norm over 16 values would amplify rounding from step to step.
     steps = 1 if name == "resnet18" else 3
     report = assert_trains_alike(*workload(name), device, steps, verify=True)
     assert not report.gaps
