@@ -16,7 +16,8 @@ def _matrix_rank(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
     rank = torch.ops.aten.linalg_matrix_rank(*args, **kwargs)
     if not torch.can_cast(rank.dtype, out.dtype):
         raise RuntimeError(f"torch.linalg.matrix_rank: cannot write a rank to a {out.dtype} tensor")
-    return out.resize_(rank.shape).copy_(rank)
+    # torchvulkan's resize_ drops a view's strides even when the size stays.
+    return (out if out.shape == rank.shape else out.resize_(rank.shape)).copy_(rank)
 
 
 def correct(stack: ExitStack) -> None:
