@@ -55,6 +55,8 @@ class Job:
     options: dict[str, bool] = field(default_factory=dict)
     #: For an audit, the optimizer steps to stop after.
     steps: int | None = None
+    #: Whether an earlier process has looked for an accelerator, and found none.
+    found_none: bool = False
 
     @property
     def is_audit(self) -> bool:
@@ -64,6 +66,11 @@ class Job:
     def stopped(self) -> Path:
         """Exists once an audit has cut the script short."""
         return self.spool / "stopped"
+
+    @property
+    def start_again(self) -> Path:
+        """Exists if looking for an accelerator found none, and left no room to emulate one."""
+        return self.spool / "start-again"
 
     @property
     def refusal(self) -> Path:

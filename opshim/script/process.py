@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 import opshim
+from opshim._torch.python_device import slot_is_taken
 from opshim.backends import live
 from opshim.errors import InputError
 from opshim.replacing import around, replace
@@ -83,11 +84,14 @@ class Process:
         job = self.job
         if job.emulate is not None:
             return opshim.emulate(job.emulate)
-        device = opshim.device(job.backend)
+        device = opshim.device("cpu" if job.found_none else job.backend)
         if device.type != "cpu" or (job.backend is not None and not job.is_audit):
             return device
         if job.backend is not None:
             raise InputError("the CPU has no gaps to audit: name an accelerator, or use --emulate")
+        if job.is_audit and slot_is_taken():  # By a backend that is installed but has no driver.
+            job.start_again.touch()
+            raise SystemExit
         instead = "emulating DirectML" if job.is_audit else "running on the CPU"
         if not quiet:
             hint = "choose with --backend or --emulate"

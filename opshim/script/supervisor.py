@@ -50,6 +50,8 @@ def audit(program: Program, *, output_to_stderr: bool, **settings: Any) -> Outco
         outcome.status, outcome.interrupted = _wait_for(command, 2 if output_to_stderr else None)
         if job.refusal.exists():
             raise InputError(job.refusal.read_text(encoding="utf-8"))
+        if job.start_again.exists() and not job.found_none:
+            return audit(program, output_to_stderr=output_to_stderr, found_none=True, **settings)
         if reports := job.reports():
             outcome.report = report = combined(reports)
             if outcome.status and not outcome.interrupted and not report.error:

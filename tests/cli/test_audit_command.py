@@ -147,6 +147,15 @@ def test_a_crash_leaves_a_partial_report(audit, ending, cause):
     assert "aten::erfinv.out" in {row["op"] for row in report["ops"]}
 
 
+def test_a_backend_without_a_driver_gives_way_to_emulation(audit, tmp_path, monkeypatch):
+    require("torchvulkan")
+    for name in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"):
+        monkeypatch.setenv(name, str(tmp_path / "absent.json"))
+    done, report = audit("import torch; torch.ones(2).cuda().erfinv()")
+    assert done.returncode == 0, done.stderr
+    assert (report["backend"]["name"], report["backend"]["emulated"]) == ("directml", True)
+
+
 def test_a_script_that_only_copies_is_an_error_not_full_coverage(audit):
     done, report = audit("import torch; torch.ones(2).cuda()", "--emulate", "ocl")
     assert done.returncode == 1 and "ran nothing on the device" in done.stderr
