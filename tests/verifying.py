@@ -43,6 +43,7 @@ def each_open_case(device):
         lambda: ties.unique(sorted=False, return_inverse=True),
         lambda: (torch.linalg.eigh(square + square.T), torch.linalg.svd(square)),
         lambda: torch.linalg.qr(square),
+        lambda: F.logsigmoid(square.clone().requires_grad_()).sum().backward(),
     ):
         call()
 

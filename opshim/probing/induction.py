@@ -21,7 +21,10 @@ _LISTS = ("dtype", "rank", "value")
 
 @dataclass(frozen=True)
 class Trial:
-    """One call of a kernel. Each of its `traits` is a condition with a single test."""
+    """One call of a kernel. Each of its `traits` is a condition with a single test.
+
+    A right call that proves nothing has no traits.
+    """
 
     op: str
     traits: Traits
@@ -54,8 +57,7 @@ def _rules_of(trials: Sequence[Trial]) -> list[Fault]:
     bad.sort(key=lambda t: (not t.aborts, t.status, sorted(map(_preference, t.traits)), t.reason))
     # A kernel that is right on some values and wrong on others cannot be trusted on any.
     good = [t.traits for t in trials if not any(b.traits <= t.traits for b in bad)]
-    # To be right on nothing at all is no evidence.
-    good = [traits for traits in good if sum(trait.empty is True for trait in traits) < 2]
+    good = [traits for traits in good if traits]
     rules = []
     while bad:
         seed = bad[0]

@@ -32,7 +32,10 @@ from opshim.verify.signatures import signature
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_FEW = 4
 _COPIES = ("aten::copy_", "aten::_copy_from")
+# Torch cannot hand Python a number that a kernel has wrapped on the device: the probe's own fault.
+_NOT_FOR_PYTHON = "tensor.device().is_cpu() ||"
 
 
 class Inspector(threading.local):
@@ -65,9 +68,10 @@ class Inspector(threading.local):
             try:
                 result = native(*args, **kwargs)
                 with self._own_work():
-                    verdict("wrong", reference.difference(result))
+                    verdict("wrong", reference.difference(result), reference.only_inaccurate)
             except Exception as error:
-                verdict("failed", message_of(error))
+                if _NOT_FOR_PYTHON not in str(error):
+                    verdict("failed", message_of(error))
         if self.log.statuses.get(key) == "native":
             return result
         with self._own_work():
@@ -124,13 +128,17 @@ class Log:
         """Gives a function that takes a status and its reason, which is None if all is well."""
         name, traits = op.name(), traits_of(op, args, kwargs)
 
-        def verdict(status: str, reason: str | None) -> None:
+        def verdict(status: str, reason: str | None, at_any_layout: bool = False) -> None:
             status = status if reason else "native"
+            kept = frozenset(t for t in traits if not at_any_layout or t[1] in ("dtype", "value"))
+            # A kernel can be right on a few elements by luck, and its rule must not spare them.
+            if not reason and max((t.numel() for t in tensors_in(args)), default=_FEW) < _FEW:
+                kept = frozenset()
             self.statuses.remember(key, status)
-            self._counts[name, traits, status] += 1
+            self._counts[name, kept, status] += 1
             if reason:
-                self._reasons.setdefault((name, traits, status), reason)
-            else:
+                self._reasons.setdefault((name, kept, status), reason)
+            elif kept:
                 self._last_right[name] = list(traits)
 
         # A crash loses the entry's other calls. The last right one shows what set this one apart.

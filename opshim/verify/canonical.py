@@ -31,6 +31,11 @@ def canonical(op: Op, arguments: Arguments, results: list[Any]) -> list[Any]:
     return form(arguments, results) if form else results
 
 
+def has_free_shape(op: Op) -> bool:
+    """Whether even the first result's shape is the backend's choice."""
+    return family(op) == "_cdist_backward"
+
+
 def _form(names: str) -> Callable[[Form], Form]:
     def add(form: Form) -> Form:
         _FORMS.update(dict.fromkeys(names.split(), form))
@@ -214,7 +219,7 @@ def _packed_pivot_order(arguments: Arguments, results: list[Any]) -> list[Any]:
 
 @_form(
     "_linalg_det _linalg_solve_ex linalg_lstsq _ctc_loss _embedding_bag "
-    "_embedding_bag_forward_only triangular_solve"
+    "_embedding_bag_forward_only triangular_solve log_sigmoid_forward"
 )
 def _first_result(arguments: Arguments, results: list[Any]) -> list[Any]:
     """The other results are scratch space, parts of which are never written."""
@@ -227,6 +232,12 @@ def _first_two_results(arguments: Arguments, results: list[Any]) -> list[Any]:
 
 
 _form("_thnn_fused_gru_cell")(_first_result)
+
+
+@_form("_cdist_backward")
+def _broadcast_or_summed(arguments: Arguments, results: list[Any]) -> list[Any]:
+    """Autograd sums a gradient over the broadcast axes, if the kernel has not."""
+    return [results[0].sum_to_size(arguments["x1"].shape)]
 
 
 @_form("nll_loss_forward nll_loss2d_forward")

@@ -17,7 +17,7 @@ from opshim._torch.schema import describe
 from opshim.errors import Declined
 from opshim.impls import cpu_kernels, transfer
 from opshim.verify import tolerance
-from opshim.verify.canonical import canonical, family
+from opshim.verify.canonical import canonical, family, has_free_shape
 from opshim.verify.tolerance import Tolerance, is_inexact
 
 _CPU = torch.device("cpu")
@@ -101,6 +101,8 @@ class Reference:
         self._inputs = [t for t in self._before.values() if all(t is not o for o in outs)]
         self._expected = self._run(lambda tensor: tensor)
         self._noise: list[Tensor | None] | None = None
+        #: The difference is a lack of digits, which depends on the values and not on their layout.
+        self.only_inaccurate = False
 
     def difference(self, result: Any) -> str | None:
         """What is wrong with the device's `result` and the state of the arguments, if anything."""
@@ -169,7 +171,8 @@ class Reference:
             if not (isinstance(got, Tensor) and isinstance(want, Tensor)):
                 continue
             # The shapes of later results may be the backend's choice, but never an index's dtype.
-            counts = index == 0 or (want.dtype == torch.int64 != got.dtype and got.numel())
+            is_index = want.dtype == torch.int64 != got.dtype and got.numel()
+            counts = is_index or (index == 0 and not has_free_shape(self.op))
             if counts and (message := tolerance.form_difference(got, want)):
                 return message
         if self._is_random():
@@ -207,7 +210,10 @@ class Reference:
         bad = tolerance.outliers(actual, expected, allowed, None)
         if bad.any() and is_inexact(expected) and family(self.op) not in _EXACT:
             bad = tolerance.outliers(actual, expected, allowed, self._slack(index, allowed))
-        return tolerance.describe_outliers(actual, expected, bad) if bad.any() else None
+        if not bad.any():
+            return None
+        self.only_inaccurate = tolerance.is_slight(actual, expected)
+        return tolerance.describe_outliers(actual, expected, bad)
 
     def _tolerance(self, expected: Tensor) -> Tolerance:
         dtypes = [tensor.dtype for tensor in self._inputs if tensor.dim()]

@@ -94,6 +94,15 @@ def outliers(
     return ~(close | (actual == expected) | (actual.isnan() & expected.isnan()))
 
 
+def is_slight(actual: Tensor, expected: Tensor) -> bool:
+    """Whether every element has its first two digits right, at the scale of the whole result."""
+    if not is_inexact(expected):
+        return False
+    size = widened(expected).abs().nan_to_num(0, 0, 0)
+    slack = (size + size.median()) / 100
+    return not outliers(actual, expected, Tolerance(torch.float64), slack).any()
+
+
 def describe_outliers(actual: Tensor, expected: Tensor, bad: Tensor) -> str:
     """The size of the error, without any of the values themselves."""
     count = f"{int(bad.sum())} of {bad.numel()} values differ from the CPU's"

@@ -18,7 +18,7 @@ from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim.backends.faults import fault_from_call, matches
 from opshim.backends.live import Backend
-from opshim.backends.rules import Fault
+from opshim.backends.rules import Condition, Fault
 from opshim.errors import KernelError
 from opshim.impls.transfer import meter
 from opshim.reproduction import reproduce
@@ -65,6 +65,9 @@ class Verifier:
             if fault is None:
                 blamed = f"by the {route} route: " if route not in (None, "native") else ""
                 fault = fault_from_call(op, args, kwargs, "wrong", blamed + difference)
+                if reference.only_inaccurate:
+                    when = (Condition(c.arg, c.dtype, value=c.value) for c in fault.when)
+                    fault = replace(fault, when=tuple(dict.fromkeys(when)))
             elif route in fault.avoid or route is None:
                 raise RuntimeError(f"no route gives a right {op.name()}: {difference}")
             else:

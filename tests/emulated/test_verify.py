@@ -140,6 +140,13 @@ def test_tiny_gradients_that_come_back_as_zeros(device, plant):
     assert wrong(session)["aten::sigmoid_backward"].phases == ["backward"]
 
 
+def test_a_lack_of_digits_is_blamed_on_the_dtype_at_any_rank(device, plant):
+    plant("aten::tanh", lambda x: x.tanh() * 1.001)
+    with verified() as session:
+        torch.randn(3, 4).to(device).t().tanh()
+    assert session.report.faults[0]["when"] == [{"arg": "self", "dtype": ["float32"]}]
+
+
 def test_zeros_do_not_vouch_for_a_kernel(device, plant):
     plant("aten::tanh", torch.sin)
     with verified():

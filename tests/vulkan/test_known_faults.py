@@ -1,0 +1,72 @@
+"""The faults of torchvulkan 0.2.1: real, cured by its profile, and found without it."""
+
+import pytest
+import torch
+
+import opshim
+from opshim.backends.profile import load_profile
+from tests.support import require, rows, run_python
+from tests.verifying import run_reproduction
+
+X = torch.linspace(-0.9, 0.9, 12).view(3, 4)
+
+
+def empty(d, dtype=None):
+    return torch.empty(0, dtype=dtype, device=d)
+
+
+CASES = {
+    "lt_": lambda x, d: x.lt_(x.flip(0)),
+    "ge_ with a number": lambda x, d: x.ge_(0.25),
+    "logical_and_": lambda x, d: x.logical_and_(x.relu()),
+    "cumsum": lambda x, d: torch.cumsum(x, 0, out=empty(d)),
+    "argmax": lambda x, d: torch.argmax(x, 0, out=empty(d, torch.int64)),
+    "stack": lambda x, d: torch.stack([x, x], 2, out=empty(d)),
+    "nan_to_num": lambda x, d: torch.nan_to_num(x, out=empty(d)),
+    "heaviside": lambda x, d: torch.heaviside(x, x, out=empty(d)),
+    "cat": lambda x, d: torch.cat([x, x], out=empty(d)),
+    "float64 exp": lambda x, d: x.double().exp(),
+    "asin": lambda x, d: x.asin(),
+}
+
+
+def check(name, device):
+    actual = CASES[name](X.to(device), device).cpu()
+    tight = {"rtol": 1e-12, "atol": 0} if actual.dtype == torch.float64 else {}
+    torch.testing.assert_close(actual, CASES[name](X.clone(), "cpu"), **tight)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("trace", [True, False])
+def test_the_profile_cures_it(device, name, trace):
+    with opshim.patch(report=False, trace=trace):
+        check(name, device)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_verify_finds_it_and_its_reproduction_shows_it(device, name):
+    with opshim.patch(report=False, faults=False, verify=True) as session:
+        check(name, device)
+    report = session.report
+    found = rows(report, status="wrong") + rows(report, status="failed")
+    assert found
+    for row in found:
+        assert row.reproduction.startswith("import torch, torchvulkan\n")
+        with pytest.raises((AssertionError, RuntimeError, IndexError)):
+            run_reproduction(row.reproduction, device)
+
+
+def test_the_probe_finds_them_unaided(tmp_path):
+    require("expecttest")
+    entries = ["lt", "logical_and", "cumsum", "cat", "exp", "mul"]
+    options = ["--dtype", "float32,float64", "--samples", "4", "-o", tmp_path / "p.json"]
+    done = run_python(
+        "-m", "opshim", "snapshot", "--backend", "vulkan", "--probe", *entries, *options
+    )
+    assert done.returncode == 0, done.stderr
+    profile = load_profile(tmp_path / "p.json")
+    assert profile.kernels == load_profile("vulkan").kernels
+    assert {op for op, (_, *bad) in profile.probe.items() if any(bad)} == {
+        *("aten::lt.Tensor_out", "aten::logical_and.out", "aten::cumsum.out", "aten::cat.out"),
+        *("aten::exp", "aten::exp.out"),
+    }
