@@ -92,7 +92,7 @@ def _emulation(op: Op, backend: Backend, status: str) -> str:
 
 
 def _comparison(call: _Call, expression: str, backward: bool) -> list[str]:
-    inputs = ", ".join(call.names.values())
+    inputs = ", ".join([*call.names.values(), *call.memories])
     if backward:
         steps = [
             f"result = {expression}",
@@ -128,6 +128,7 @@ class _Call:
         self.op, self.arguments, self.status, self.backward = op, arguments, status, backward
         self.setup: list[str] = []
         self.names: dict[int, str] = {}
+        self.memories: list[str] = []
 
     def expression(self, positional: int, kwargs: Mapping[str, Any]) -> str:
         parts = []
@@ -166,10 +167,10 @@ class _Call:
         if id(tensor) not in self.names:
             taken = keyword.iskeyword(name) or name in ("device", "torch", "result")
             self.names[id(tensor)] = name = f"{name}_" if taken else name
-            self.setup.append(f"{name} = {self._tensor(argument, tensor)}")
+            self.setup.append(f"{name} = {self._tensor(argument, tensor, name)}")
         return self.names[id(tensor)]
 
-    def _tensor(self, argument: Argument, tensor: Tensor) -> str:
+    def _tensor(self, argument: Argument, tensor: Tensor, name: str) -> str:
         shape, move = list(tensor.shape), "" if tensor.is_cpu else ".to(device)"
         if tensor.layout is not torch.strided:
             return (
@@ -179,9 +180,13 @@ class _Call:
         if plain or self.status == "missing" or not tensor.numel():
             source = self._values(argument, tensor, shape) + move
         else:
-            strides, offset = list(tensor.stride()), min(tensor.storage_offset(), 16)
+            strides, offset = list(tensor.stride()), min(int(tensor.storage_offset()), 16)
             span = offset + 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
             source = self._values(argument, tensor, [span]) + move
+            if argument.written and not self.backward:
+                # A wrong write may land between the view's elements.
+                self.setup.append(f"{name}_memory = {source}")
+                self.memories.append(source := f"{name}_memory")
             source += f".as_strided({shape}, {strides}, {offset})"
         if self.backward and tensor.is_floating_point():
             source += ".requires_grad_()"

@@ -22,7 +22,13 @@ def assert_trains_without_alarm(name, device):
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-4)
 
 
-def each_open_case(device):
+def assert_open_results_raise_no_alarm(device):
+    with opshim.patch(report=False, verify=True) as session:
+        _call_open_cases(device)
+    assert [(row.op, row.reason) for row in rows(session.report, status="wrong")] == []
+
+
+def _call_open_cases(device):
     """Calls whose results are random, uninitialised or one of several right answers."""
     ties = torch.randint(3, (6, 40)).float().to(device)
     square = torch.randn(5, 5).to(device)

@@ -63,8 +63,6 @@ def _rules_of(trials: Sequence[Trial]) -> list[Fault]:
         seed = bad[0]
         alike = [t.traits for t in bad if (t.status, t.aborts) == (seed.status, seed.aborts)]
         when = _separating(seed.traits, alike, good)
-        # Sparing empty tensors saves nothing, and would lengthen most rules.
-        when = frozenset(trait for trait in when if trait.empty is not False)
         conditions = tuple(sorted(when, key=_preference))
         op = exact_name(seed.op)
         rules.append(Fault(op, seed.status, seed.reason, when=conditions, aborts=seed.aborts))
@@ -97,7 +95,8 @@ def _test_of(trait: Condition) -> str:
 
 
 def _preference(trait: Condition) -> tuple[int, str]:
-    return _SUSPECTS.index(_test_of(trait)), repr(trait)
+    is_ordinary = trait.empty is False or trait.contiguous is True
+    return len(_SUSPECTS) if is_ordinary else _SUSPECTS.index(_test_of(trait)), repr(trait)
 
 
 def _merged(rules: list[Fault]) -> list[Fault]:
@@ -121,5 +120,6 @@ def _joined(first: Fault, second: Fault) -> Fault | None:
     test = _test_of(one)
     if (one.arg, test) != (other.arg, _test_of(other)) or test not in _LISTS:
         return None
-    both = replace(one, **{test: (*getattr(one, test), *getattr(other, test))})
+    values: Any = (*getattr(one, test), *getattr(other, test))
+    both = replace(one, **{test: values})
     return replace(first, when=tuple(both if c == one else c for c in first.when))

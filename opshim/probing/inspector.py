@@ -23,7 +23,8 @@ from opshim.backends.faults import matches, rules_for, traits_of
 from opshim.backends.live import Backend
 from opshim.backends.rules import Fault
 from opshim.errors import Declined
-from opshim.impls import roundtrip
+from opshim.impls import roundtrip, structural
+from opshim.probing.geometry import GeometryReference, is_geometric
 from opshim.routing.failures import message_of
 from opshim.routing.signatures import Memory
 from opshim.verify.gradients import GradientReference
@@ -55,10 +56,11 @@ class Inspector(threading.local):
             return native(*args, **kwargs)
         if status is not None:
             with self._own_work():
-                return roundtrip.run(op, args, kwargs)
+                return _serve(op, args, kwargs)
         try:
             with self._own_work():
-                reference = Reference(op, args, kwargs)
+                kind = GeometryReference if is_geometric(op) else Reference
+                reference = kind(op, args, kwargs)
         except Exception as refusal:
             # Invalid input could crash a kernel, but what a kernel asks of others is its affair.
             if isinstance(refusal, Declined) or self.log.is_trying:
@@ -76,7 +78,7 @@ class Inspector(threading.local):
             return result
         with self._own_work():
             reference.restore()
-            return roundtrip.run(op, args, kwargs)
+            return _serve(op, args, kwargs)
 
     def call_above_autograd(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         key = signature(op, args, kwargs) + any(x.requires_grad for x in tensors_in(args))
@@ -127,12 +129,14 @@ class Log:
     def trying(self, op: Op, key: int, args: Args, kwargs: Kwargs) -> Iterator[Callable[..., None]]:
         """Gives a function that takes a status and its reason, which is None if all is well."""
         name, traits = op.name(), traits_of(op, args, kwargs)
+        largest = max((tensor.numel() for tensor in tensors_in(args)), default=_FEW)
+        is_small = largest < _FEW and not is_geometric(op)
 
         def verdict(status: str, reason: str | None, at_any_layout: bool = False) -> None:
             status = status if reason else "native"
             kept = frozenset(t for t in traits if not at_any_layout or t[1] in ("dtype", "value"))
             # A kernel can be right on a few elements by luck, and its rule must not spare them.
-            if not reason and max((t.numel() for t in tensors_in(args)), default=_FEW) < _FEW:
+            if not reason and is_small:
                 kept = frozenset()
             self.statuses.remember(key, status)
             self._counts[name, kept, status] += 1
@@ -169,7 +173,7 @@ def install(kernels: Kernels, backend: Backend, log: Log, fatal: list[Fault]) ->
         (backend.autograd_kernels(), "Autograd" + backend.key, inspector.call_above_autograd),
     ):
         for op in map(lookup, sorted(names)):
-            if op is not None and is_checkable(op):
+            if op is not None and (is_checkable(op) or (is_geometric(op) and key == backend.key)):
                 kernels.intercept(op, key, partial(handler, op))
 
 
@@ -180,3 +184,8 @@ def _is_plain_copy(op: Op, args: Args) -> bool:
     a, b = args[:2]
     same = a.dtype == b.dtype and a.shape == b.shape
     return same and a.is_cpu != b.is_cpu and a.is_contiguous() and b.is_contiguous()
+
+
+def _serve(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    metadata_only = structural.find(op) if is_geometric(op) else None
+    return metadata_only(*args, **kwargs) if metadata_only else roundtrip.run(op, args, kwargs)

@@ -280,6 +280,8 @@ class Reference:
         """Whether the call changed an input, or the memory between a written view's elements."""
         targets = [memory_id(tensor) for tensor in self._written]
         for key, tensor in self._tensors.items():
+            if self._was_restrided(key):
+                return "it changes the strides of the view that it should write to"
             before, sharers = self._before[self._places[key]], targets.count(memory_id(tensor))
             if not sharers and not _identical(before, read(tensor)):
                 return "it changes an input that it should only read"
@@ -289,12 +291,20 @@ class Reference:
                 return "it writes outside the strided view that it was given"
         return None
 
+    def _was_restrided(self, key: int) -> bool:
+        tensor, given = self._tensors[key], self._aliases.get(key)
+        if given is None or given.shape != tensor.shape or not _skips_memory(given):
+            return False
+        return transfer.span(given) != transfer.span(tensor)
+
     def restore(self) -> None:
         """Undo whatever the call did to its arguments."""
         for key, tensor in self._tensors.items():
             before = self._before[self._places[key]]
             if tensor.dtype != before.dtype:
                 tensor.data = self._aliases[key]
+            if self._was_restrided(key):
+                tensor.as_strided_(before.shape, self._aliases[key].stride())
             if tensor.shape != before.shape:
                 tensor.resize_(before.shape)
             if key not in self._aliases and _identical(before, read(tensor)):

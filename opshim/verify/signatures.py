@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ def signature(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
     return hash((op, *parts))
 
 
-def _part(value: Any, is_data: bool) -> Hashable:
+def _part(value: Any, is_data: bool) -> Any:
     if isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_nested:
             return value.dtype, value.layout

@@ -12,7 +12,11 @@ import opshim
 from benchmarks import workloads
 from opshim.impls import decompositions
 from tests.support import rows
-from tests.verifying import assert_trains_without_alarm, each_open_case, run_reproduction
+from tests.verifying import (
+    assert_open_results_raise_no_alarm,
+    assert_trains_without_alarm,
+    run_reproduction,
+)
 
 aten = torch.ops.aten
 
@@ -301,10 +305,7 @@ def test_other_right_answers_raise_no_alarm(device, plant):
 
 
 def test_open_results_raise_no_alarm(device):
-    with verified() as session, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        each_open_case(device)
-    assert not wrong(session)
+    assert_open_results_raise_no_alarm(device)
 
 
 @pytest.mark.parametrize("name", workloads.NAMES)

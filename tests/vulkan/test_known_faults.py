@@ -26,6 +26,8 @@ CASES = {
     "heaviside": lambda x, d: torch.heaviside(x, x, out=empty(d)),
     "cat": lambda x, d: torch.cat([x, x], out=empty(d)),
     "float64 exp": lambda x, d: x.double().exp(),
+    "strided out": lambda x, d: (torch.ones(3, out=x[:, 1]), x)[1],
+    "integer lt_": lambda x, d: (x * 9).long().lt_(2),
     "asin": lambda x, d: x.asin(),
 }
 
@@ -58,15 +60,18 @@ def test_verify_finds_it_and_its_reproduction_shows_it(device, name):
 
 def test_the_probe_finds_them_unaided(tmp_path):
     require("expecttest")
-    entries = ["lt", "logical_and", "cumsum", "cat", "exp", "mul"]
+    entries = ["lt", "logical_and", "cumsum", "cat", "exp", "ones", "mul"]
     options = ["--dtype", "float32,float64", "--samples", "4", "-o", tmp_path / "p.json"]
     done = run_python(
         "-m", "opshim", "snapshot", "--backend", "vulkan", "--probe", *entries, *options
     )
     assert done.returncode == 0, done.stderr
     profile = load_profile(tmp_path / "p.json")
+    conditions = {fault.op: fault.condition for fault in profile.faults}
+    assert conditions["aten::resize_.default"] == "self is not contiguous"
+    assert conditions["aten::cat.out"] == "out is empty"
     assert profile.kernels == load_profile("vulkan").kernels
     assert {op for op, (_, *bad) in profile.probe.items() if any(bad)} == {
         *("aten::lt.Tensor_out", "aten::logical_and.out", "aten::cumsum.out", "aten::cat.out"),
-        *("aten::exp", "aten::exp.out"),
+        *("aten::exp", "aten::exp.out", "aten::resize_"),
     }
