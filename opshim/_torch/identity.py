@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ def wrap_conversions(stack: ExitStack, convert: Callable[[Conversion, Tensor], T
     def apply(original: Any, module: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(module, torch.jit.ScriptModule):
             # Its parameters are plain tensors that C++ holds, and C++ must get the new ones.
-            held = [(m, *item) for m in module.modules() for item in m._parameters.items()]
+            held: Any = [(m, *item) for m in module.modules() for item in m._parameters.items()]
             for owner, name, tensor in held:
                 with torch.no_grad():
                     convert(fn, tensor)
@@ -72,9 +72,28 @@ def wrap_conversions(stack: ExitStack, convert: Callable[[Conversion, Tensor], T
         # A child module gets the function that its parent has wrapped already.
         if convert in getattr(fn, "wrapped_by", ()):
             return original(module, fn, *args, **kwargs)
-        wrapped: Any = wraps(fn)(lambda t: convert(fn, t) if isinstance(t, nn.Parameter) else fn(t))
+
+        @wraps(fn)
+        def converting(tensor: Tensor) -> Tensor:
+            change = partial(_convert_lazy, fn) if nn.parameter.is_lazy(tensor) else fn
+            return convert(change, tensor) if isinstance(tensor, nn.Parameter) else change(tensor)
+
+        wrapped: Any = converting
         wrapped.wrapped_by = (*getattr(fn, "wrapped_by", ()), convert)
         return original(module, wrapped, *args, **kwargs)
+
+
+def _convert_lazy(conversion: Conversion, tensor: Tensor) -> Tensor:
+    """A lazy module's tensor would refuse to tell a Python kernel its shape, so a plain one goes."""
+    with without_subclasses():
+        plain = tensor.detach()
+    converted = conversion(plain)
+    if converted is plain:
+        return tensor
+    if not isinstance(tensor, nn.Parameter):
+        converted.__class__ = type(tensor)
+        vars(converted).update(vars(tensor))
+    return converted
 
 
 def wrap_data_setter(stack: ExitStack, take_over: Callable[[Tensor, Any], bool]) -> None:

@@ -61,7 +61,7 @@ class Tensors:
         self.memory = memory
 
     def storage(self, block: Block, nbytes: int) -> Any:
-        storage = storage_at(block.pointer, self.device, nbytes)
+        storage: Any = storage_at(block.pointer, self.device, nbytes)
         storage.block = block
         return storage
 
@@ -112,7 +112,7 @@ class Tensors:
         return True
 
     def place(
-        self, tensor: Tensor, storage: Any, offset: int, size: Sequence[int], stride: Any = ()
+        self, tensor: Tensor, storage: Any, offset: Any, size: Sequence[int], stride: Any = ()
     ) -> Tensor:
         """Point `tensor` at a part of `storage`, which grows if it has to."""
         if storage.device.type != self.device.type:

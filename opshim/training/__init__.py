@@ -8,6 +8,7 @@ from opshim._torch.python_device import safe_interrupts
 from opshim.training import (
     checkpoints,
     conveniences,
+    dense_paths,
     device_module,
     exits,
     generators,
@@ -27,6 +28,7 @@ def install(stack: ExitStack, router: Any) -> None:
     host.open(stack)
     moving.install(stack, backend.device_type)
     exits.install(stack, host)
+    dense_paths.install(stack, host)
     checkpoints.install(stack, host)
     if backend.is_embedded:
         stack.enter_context(safe_interrupts())

@@ -15,7 +15,6 @@ from torch import Tensor
 from opshim._torch import doors, eager
 from opshim._torch.arguments import accelerator_in
 from opshim._torch.dispatcher import IMPLICIT, Handler, Kernel, Kernels, has_kernel
-from opshim._torch.identity import without_subclasses
 from opshim._torch.layouts import sparse_keys
 from opshim._torch.ops import Op, all_op_names, lookup
 from opshim._torch.schema import describe
@@ -33,9 +32,9 @@ _MAKE_COMPLEX = (
     *("linalg_eig.", "linalg_eigvals.", "_linalg_eigvals"),
 )
 _MAKE_FLOAT64 = ("float_power.", "linalg_matrix_rank.", "linalg_pinv.", "renorm.", "renorm_.")
-_MAKE_SPARSE = ("to_sparse", "_to_sparse", "sparse_coo_tensor", "_sparse_coo_tensor_unsafe")
-_MAKE_SPARSE += tuple(
-    f"sparse_{kind}_tensor" for kind in ("csr", "csc", "bsr", "bsc", "compressed")
+_MAKE_SPARSE = (
+    *("to_sparse", "_to_sparse", "sparse_coo_tensor", "_sparse_coo_tensor_unsafe"),
+    *(f"sparse_{kind}_tensor" for kind in ("csr", "csc", "bsr", "bsc", "compressed")),
 )
 _MAKE_NOTHING_NEW = ("shift", "freq", "semi_structured")
 #: Kernels call these all the time. They are watched from Python instead.
@@ -119,20 +118,6 @@ def _sparse(kernels: Kernels, host: Host, key: str) -> None:
     for name in ("_to_copy", "zeros", "empty.memory_format", "zeros_like", "empty_like"):
         _always(kernels, host, lookup(f"aten::{name}"), keys, None)
 
-    def dense_gradient(*args: Any) -> Tensor:
-        # Autograd accepts no CPU gradient for a weight on the device.
-        host.router.recorder.note("Embeddings with sparse=True got dense gradients on the device.")
-        return aten.embedding_dense_backward(*args)
-
-    for each in (key, "Autograd" + key):
-        kernels.override("aten::embedding_sparse_backward", each, dense_gradient)
-    if "aten::embedding_backward" in host.router.backend.kernels():
-        kernels.intercept(
-            aten.embedding_backward.default,
-            key,
-            lambda native, args, _: dense_gradient(*args[:-1]) if args[-1] else native(*args),
-        )
-
 
 def _copier(host: Host) -> Handler:
     op, limits = aten._to_copy.default, host.limits
@@ -155,12 +140,10 @@ def _copier(host: Host) -> Handler:
         return native(source, **kwargs)
 
     def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A lazy module's parameter would refuse to tell a Python kernel its shape.
-        with without_subclasses():
-            try:
-                return copy(native, args, kwargs)
-            except Declined as reason:
-                return host.router.serve(op, args, kwargs, Gap("failed", str(reason)))
+        try:
+            return copy(native, args, kwargs)
+        except Declined as reason:
+            return host.router.serve(op, args, kwargs, Gap("failed", str(reason)))
 
     return handler
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opshim._torch import identity
 from opshim.training.stranded import Stranded, mark, unmark

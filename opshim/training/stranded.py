@@ -73,7 +73,7 @@ class Stranded(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return mark(copy.deepcopy(self._plain(), memo), self.home)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with without_subclasses():
             return f"{Tensor.__repr__(self.detach())} (on the CPU for {self.home})"
 
@@ -97,7 +97,8 @@ def mark(tensor: Tensor, home: torch.device) -> Tensor:
 
 def unmark(tensor: Tensor) -> None:
     if isinstance(tensor, Stranded):
-        tensor.__class__ = nn.Parameter if nn.Parameter in type(tensor).__mro__ else Tensor
+        plain: Any = nn.Parameter if nn.Parameter in type(tensor).__mro__ else Tensor
+        tensor.__class__ = plain
 
 
 class Host:

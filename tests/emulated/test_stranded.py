@@ -7,7 +7,7 @@ from tests.shared.training_loop import reloaded
 
 
 def test_emulation_refuses_what_the_backend_cannot_hold(device):
-    with pytest.raises(RuntimeError, match="cannot hold torch.complex64"):
+    with pytest.raises(RuntimeError, match=r"cannot hold torch.complex64"):
         torch.ones(2, dtype=torch.complex64, device=device)
     with opshim.patch(report=False, faults=False), pytest.raises(RuntimeError, match="float64"):
         torch.ones(2, device=device).double()

@@ -249,5 +249,5 @@ def test_the_command_line_audits_and_runs_a_script(tmp_path):
 
 
 def test_emulation_says_which_torch_it_needs():
-    with pytest.raises(opshim.DeviceError, match="2.11|has taken it"):
+    with pytest.raises(opshim.DeviceError, match=r"2\.11|has taken it"):
         opshim.emulate("directml")

@@ -1,5 +1,7 @@
 """What a device without complex numbers and float64, such as DirectML, does with them."""
 
+# ruff: noqa: F811 (a fixture is imported, then named as an argument)
+
 import copy
 
 import numpy as np
@@ -157,9 +159,9 @@ def test_downcast(device, trace):
 
 
 def test_it_needs_the_cpu_route(device):
-    with opshim.patch(report=False, routes=("decomposition",)) as session:
-        with pytest.raises(opshim.UnsupportedOpError, match="cannot hold complex64"):
-            torch.fft.fft(torch.ones(4, device=device))
+    session = opshim.patch(report=False, routes=("decomposition",))
+    with session, pytest.raises(opshim.UnsupportedOpError, match="cannot hold complex64"):
+        torch.fft.fft(torch.ones(4, device=device))
     assert [row.op for row in rows(session.report, route="none")] == ["aten::fft_fft"]
 
 

@@ -98,8 +98,8 @@ def test_weight_norm_trains_after_a_move(device, patched, norm):
 
 
 def test_other_ways_to_move(device, patched):
-    lazy = nn.LazyLinear(2).to(device)
-    assert lazy(torch.ones(1, 3, device=device)).device == lazy.weight.device == device
+    lazy = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()).to(device)
+    assert lazy(torch.ones(2, 3, device=device)).device == lazy[0].weight.device == device
     assert nn.Linear(2, 2, device="meta").to_empty(device=device).weight.device == device
     weight = nn.Parameter(torch.ones(2))
     weight.data = weight.data.to(device)
@@ -363,6 +363,28 @@ def test_sparse_tensors_stay_on_the_cpu_and_work(device, patched):
 
     torch.testing.assert_close(run(device), run(torch.device("cpu")))
     assert any("sparse" in row.reason and row.route == "cpu" for row in patched.report.ops)
+
+
+def test_a_sparse_embedding_bag_gets_dense_gradients(device, patched):
+    model, bags = nn.EmbeddingBag(4, 2, sparse=True), torch.tensor([[0, 1], [1, 3]])
+
+    def gradient(device):
+        twin = copy.deepcopy(model).to(device)
+        twin(bags.to(device)).square().sum().backward()
+        return twin.weight.grad.to_dense()
+
+    close(gradient(device), gradient("cpu"))
+    assert any("dense gradients" in note for note in patched.report.notes)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*")
+def test_an_encoder_with_a_padding_mask_needs_no_nested_tensors(device, patched):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 4), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        got = model.to(device)(x.to(device), src_key_padding_mask=padding.to(device))
+    close(got.cpu()[~padding], expected[~padding])
 
 
 def test_the_block_leaves_torch_as_it_was(device):
