@@ -86,6 +86,7 @@ class Case:
             placer.tensor((torch.randint(-16, 17, x.shape, generator=generator) / 8).to(x.dtype))
             for x in outputs
         ]
+        weights = [w.cpu() if x.is_cpu else w for w, x in zip(weights, outputs, strict=True)]
         return torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +66,21 @@ def _integers() -> None:
     aten._unique(x, True, True)
 
 
+def _resizing() -> None:
+    """Sizes and scales at which the choice of a neighbour hangs on rounding."""
+    targets: list[dict[str, Any]] = [{"size": size} for size in ((7, 50), (37, 3), (111, 29))]
+    targets += [{"scale_factor": scale} for scale in (0.3, 1.7, (2.0, 1 / 3))]
+    modes: list[dict[str, Any]] = [{"mode": "nearest"}, {"mode": "nearest-exact"}]
+    for mode, corners, antialias in itertools.product(
+        ("bilinear", "bicubic"), *[(False, True)] * 2
+    ):
+        modes.append({"mode": mode, "align_corners": corners, "antialias": antialias})
+    for target, settings in itertools.product(targets, modes):
+        image = torch.rand(1, 2, 37, 30, requires_grad=True)
+        resized = torch.nn.functional.interpolate(image, **target, **settings)
+        resized.backward(torch.rand_like(resized))
+
+
 def run_all() -> None:
     for flag in (False, True):
         _optimizer_steps(flag, "", lr=0.01)
@@ -72,6 +88,7 @@ def run_all() -> None:
         _optimizer_steps(not flag, ".tensor_lr", lr=torch.tensor(0.01), **scaling)
         _gradient_scaling(flag)
     _integers()
+    _resizing()
     for dim, shape in ((0, (3, 1, 1)), (2, (1, 1, 5))):
         v, g = torch.randn(3, 4, 5, requires_grad=True), torch.randn(shape, requires_grad=True)
         aten._weight_norm_interface(v, g, dim)[0].backward(torch.randn(3, 4, 5))

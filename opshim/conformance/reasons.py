@@ -47,7 +47,39 @@ def _of_decompositions(reason: str, message: str, **scope: Any) -> Known:
     return Known("*", reason, message, targets="cpu", **scope)
 
 
+def _of_torchvulkan(entries: str, reason: str, message: str) -> Known:
+    return Known(entries, f"torchvulkan: {reason}", message, targets="vulkan")
+
+
+_FEW_DIGITS = r"^(?:result|gradient) \d: (-?[\d.]{4})[\d.]*, not \1"
+
 KNOWN: tuple[Known, ...] = (
+    Known(
+        "empty empty_strided",
+        "OpInfo holds torch's own function, not the one that keeps such a dtype on the CPU",
+        "the device cannot hold",
+    ),
+    Known(
+        "gather",
+        "its out= overlaps the input only once it is resized, and the copies do not overlap",
+        "returns a result where the CPU raises",
+    ),
+    Known(
+        "*layer_norm",
+        "torch's composite goes through batch norm, which loses digits on a row of one element",
+        _FEW_DIGITS,
+        targets="bare",
+    ),
+    _of_torchvulkan(
+        "acos asin pow float_power special.polygamma*",
+        "its kernel is good to four to six digits",
+        r"^(result|gradient) \d: -?\d[\d.e+-]*, not -?\d",
+    ),
+    _of_torchvulkan(
+        "linalg.eigh linalg.eigvals",
+        "it finds eigenvectors of the other sign, or eigenvalues in another order",
+        r"^(result|gradient) \d: [-(\d]",
+    ),
     _of_decompositions(
         "the CPU's kernel ignores the strides of its out= tensor",
         r"aten::(_native_batch_norm_legit\.\w*out|avg_pool3d\.out|narrow_copy\.out): result",

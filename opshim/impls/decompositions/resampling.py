@@ -13,7 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import along, floating, need, spread
+from opshim.impls.decompositions.common import (
+    INF,
+    along,
+    floating,
+    full_precision,
+    need,
+    need_all,
+    spread,
+)
 from opshim.impls.decompositions.registry import decomposes
 
 #: Pairs of places in the input and their weights. No weights means ones.
@@ -68,6 +76,30 @@ def _cubic(out: Tensor, size: int, scale: float | None, corners: bool) -> Taps:
     return [((left + k - 1).clamp(0, size - 1), weight) for k, weight in enumerate(weights)]
 
 
+def _antialiased(reach: int, kernel: Callable[[Tensor], Tensor]) -> Rule:
+    """A filter that widens as the image shrinks. A tap past a window's end has no weight."""
+
+    def rule(out: Tensor, size: int, scale: float | None, corners: bool) -> Taps:
+        need(len(out) != size or scale in (None, 1), "a scale that fits the sizes")
+        need(len(out) > 1 or not corners, "two corners")
+        ratio = out.new_tensor(size - 1) / (len(out) - 1) if corners else _ratio(out, size, scale)
+        width, centre = ratio.clamp(min=1), ratio * (out + 0.5)
+        first = (centre - reach * width + 0.5).long().clamp(min=0)
+        end = (centre + reach * width + 0.5).long().clamp(max=size)
+        need((end > first).all(), "an element in each window")
+        places = first + torch.arange(int((end - first).max()), device="cpu").unsqueeze(1)
+        weights = kernel(((places - centre + 0.5) / width).abs()) * (places < end)
+        return list(zip(places.minimum(end - 1), weights / weights.sum(0), strict=True))
+
+    return rule
+
+
+def _keys(x: Tensor) -> Tensor:
+    """Keys' cubic with a = -0.5, as Pillow has it."""
+    far = (((x - 5) * x + 8) * x - 4) * -0.5
+    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far * (x < 2))
+
+
 @functools.lru_cache(maxsize=256)
 def _table(rule: Rule, length: int, dtype: torch.dtype, *settings: Any) -> Taps:
     return rule(torch.arange(length, dtype=dtype, device="cpu"), *settings)
@@ -98,19 +130,28 @@ def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def _define(name: str, rule: Rule, rank: int) -> None:
+    antialiased = name.endswith("_aa")
+    typed = full_precision if antialiased else floating
+
+    def check(x: Tensor) -> None:
+        if antialiased:  # No weight times infinity would be NaN.
+            need_all(x.abs() < INF, "finite values")
+
     @decomposes(name)
-    @floating
+    @typed
     def upsample(x: Tensor, output: Sequence[int], *settings: Any) -> Tensor:
         need(len(output) == rank, "a size for each dimension")
+        check(x)
         for dim, taps in _axes(rule, x, x.shape, output, settings):
             parts = (_weighted(x.index_select(dim, index), weight) for index, weight in taps)
             x = functools.reduce(torch.add, parts)
         return x
 
     @decomposes(f"{name}_backward")
-    @floating
+    @typed
     def backward(grad: Tensor, output: Sequence[int], shape: Sequence[int], *settings: Any) -> Any:
         need(list(grad.shape) == [*shape[:2], *output], "a gradient like the result")
+        check(grad)
         for dim, taps in _axes(rule, grad, shape, output, settings):
             parts = (spread(_weighted(grad, w), dim, index, shape[dim]) for index, w in taps)
             grad = functools.reduce(torch.add, parts)
@@ -122,3 +163,5 @@ for _rank, _name in enumerate(("linear1d", "bilinear2d", "trilinear3d"), 1):
     _define(f"upsample_nearest{_rank}d", _nearest, _rank)
     _define(f"_upsample_nearest_exact{_rank}d", _nearest_exact, _rank)
 _define("upsample_bicubic2d", _cubic, 2)
+_define("_upsample_bilinear2d_aa", _antialiased(1, lambda x: (1 - x).clamp(min=0)), 2)
+_define("_upsample_bicubic2d_aa", _antialiased(2, _keys), 2)
