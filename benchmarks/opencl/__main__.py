@@ -5,8 +5,6 @@ The exit status is 1 if a result differs from the baseline's, or an op ran on th
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,10 +14,10 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.opencl import results
+from benchmarks.opencl.worker import Job, run
+from opshim.files import write_atomic
 
 _PARTS = (*workloads.NAMES, "kernels")
-# Drivers keep compiled code too, so a cold start must empty their caches as well as opshim's.
-_CACHES = ("OPSHIM_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR", "NEO_CACHE_DIR")
 
 
 def _arguments() -> argparse.Namespace:
@@ -34,69 +32,45 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _work(kind: str, folder: Path, *words: str, cache: Path | None = None) -> dict[str, Any]:
-    print(f"{kind}: {' '.join(words)}", file=sys.stderr, flush=True)
-    target = folder / "figures.pt"
-    caches = {name: str(cache / name) for name in _CACHES} if cache else {}
-    command = [sys.executable, "-m", "benchmarks.opencl.worker", kind, str(target), *words]
-    if subprocess.run(command, env=os.environ | caches, check=False).returncode:
-        sys.exit(f"the measurement on {kind} failed")
-    return torch.load(target, weights_only=True)
+def _on_opencl(job: Job, cold: bool) -> dict[str, Any]:
+    """With `cold`, runs in a process with empty caches, and then in one that finds them filled."""
+    job = job._replace(on_opencl=True)
+    if not cold or job.part == "kernels":
+        return run(job)
+    with tempfile.TemporaryDirectory() as folder:
+        job = job._replace(cache=Path(folder))
+        first, figures = run(job._replace(first_step_only=True)), run(job)
+    return figures | {"cold_step": first["first_step"], "warm_step": figures["first_step"]}
 
 
-def _on_opencl(parts: list[str], flags: list[str], folder: Path) -> dict[str, Any]:
-    """Runs each workload in a process with empty caches, and then in one that finds them filled."""
-    merged: dict[str, Any] = {"cpu_ops": {}}
-    for name in parts:
-        cache = None if name == "kernels" else folder / name
-        cold = _work("opencl", folder, name, "--first", *flags, cache=cache) if cache else None
-        warm = _work("opencl", folder, name, *flags, cache=cache)
-        if cold:
-            warm[name] |= {
-                "cold_step": cold[name]["first_step"],
-                "warm_step": warm[name]["first_step"],
-            }
-        merged |= warm | {"cpu_ops": merged["cpu_ops"] | warm["cpu_ops"]}
-    return merged
+def _add(figures: dict[str, Any], job: Job, cold: bool) -> None:
+    ours, theirs = _on_opencl(job, cold), run(job)
+    figures.update(device=ours["device"], baseline=theirs["device"])
+    if job.part == "kernels":
+        rows = figures["kernels"] = {
+            name: results.compare_kernel(row, theirs["kernels"][name.removesuffix(" (CLBlast)")])
+            for name, row in ours["kernels"].items()
+        }
+    else:
+        rows = {job.part: results.compare_workload(job.part, ours, theirs)}
+        figures["workloads"] |= rows
+    figures["failures"] += [f"WRONG: {name}" for name, row in rows.items() if not row["correct"]]
+    figures["failures"] += [f"ON THE CPU in {job.part}: {op}" for op in ours["cpu_ops"]]
 
 
 def main() -> int:
     options = _arguments()
     small = options.size == "small" if options.size else not torch.cuda.is_available()
-    parts = [name for name in _PARTS if name in options.only]
-    flags = ["--small"] * small + ["--profile"] * options.profile
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if options.no_cold:
-            ours = _work("opencl", folder, *parts, *flags)
-        else:
-            ours = _on_opencl(parts, flags, folder)
-        theirs = _work("baseline", folder, *parts, *flags)
-
-    steps = {n: results.compare_workload(n, ours[n], theirs[n]) for n in parts if n != "kernels"}
-    kernels = {
-        name: results.compare_kernel(figures, theirs["kernels"][name.removesuffix(" (CLBlast)")])
-        for name, figures in ours.get("kernels", {}).items()
-    }
-    failures = [f"WRONG: {name}" for name, row in (steps | kernels).items() if not row["correct"]]
-    failures += [
-        f"ON THE CPU in {n}: {', '.join(ops)}" for n, ops in ours["cpu_ops"].items() if ops
-    ]
-    figures = {
-        "device": ours["device"],
-        "baseline": theirs["device"],
-        "torch": torch.__version__,
-        "workloads": steps,
-        "kernels": kernels,
-        "failures": failures,
-    }
+    figures = {"torch": torch.__version__, "workloads": {}, "kernels": {}, "failures": []}
+    for part in options.only:
+        _add(figures, Job(part, small, options.profile), not options.no_cold)
+        if options.output:  # after each part, so that a run which is cut short leaves something
+            write_atomic(options.output, json.dumps(figures, indent=1))
     sys.stdout.reconfigure(errors="replace")  # an old Windows console lacks some of the signs
     print(results.markdown(figures))
-    if options.output:
-        options.output.write_text(json.dumps(figures, indent=1), encoding="utf-8")
     if options.plot:
         results.plot(figures, options.plot)
-    return bool(failures)
+    return bool(figures["failures"])
 
 
 if __name__ == "__main__":

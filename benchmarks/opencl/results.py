@@ -92,9 +92,7 @@ def _profile(title: str, side: Figures) -> str:
 def markdown(results: Figures) -> str:
     on_cuda = results["baseline"].startswith("CUDA")
     speed = ["OpenCL, ms", "Baseline, ms", "Ratio", "At most"]
-    parts = [
-        f"OpenCL on {results['device']}, beside {results['baseline']}; torch {results['torch']}"
-    ]
+    parts = [f"{results['device']}, beside {results['baseline']}; torch {results['torch']}"]
     steps = results["workloads"]
     if steps:
         rows = [
@@ -121,18 +119,16 @@ def plot(results: Figures, path: Path) -> None:
     rows = {f"{name} step": row for name, row in results["workloads"].items()} | results["kernels"]
     figure = Figure((8, 1.2 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    colours = ["#1f5fa8" if name.endswith(" step") else "#93b7dd" for name in rows]
+    colours = ["#f0b35a" if name.endswith(" step") else "#93b7dd" for name in rows]
     bars = axes.barh(list(rows), [ratio(row) for row in rows.values()], color=colours)
-    axes.bar_label(bars, fmt="%.2f", label_type="center", fontsize=8, color="black")
-    for label, colour in zip(axes.texts, colours, strict=True):
-        label.set_color("white" if colour == colours[0] and results["workloads"] else "black")
+    axes.bar_label(bars, fmt="%.2f", label_type="center", fontsize=8)
     if results["baseline"].startswith("CUDA"):
         targets = [row["target"] or math.nan for row in rows.values()]
-        axes.plot(targets, list(rows), "|", color="#b3261e", markersize=10, label="target")
+        axes.plot(targets, list(rows), "|", color="#b3261e", markersize=10, label="at most")
         axes.legend(loc="lower right")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.tick_params(labelsize=8)
-    axes.set_xlabel(f"OpenCL time ÷ time of {results['baseline']}")
+    axes.set_xlabel(f"Time on OpenCL ÷ time of {results['baseline']}")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opshim"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,44 +1,76 @@
 """Measures on one device, in a process of its own: the baseline never imports opshim."""
 
 import contextlib
+import multiprocessing
+import os
 import platform
 import sys
-from typing import Any
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks.opencl import kernels, training
 
+# Drivers keep compiled code too, so a cold start must empty their caches as well as opshim's.
+_CACHES = ("OPSHIM_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR", "NEO_CACHE_DIR")
 
-def _open(kind: str, stack: contextlib.ExitStack) -> tuple[torch.device, str, Any]:
-    if kind == "opencl":
-        import opshim
 
-        device = opshim.device("opencl")
-        session = stack.enter_context(opshim.patch(trace=False, report=False))
-        return device, torch.opencl.get_device_name(), session
+class Job(NamedTuple):
+    part: str  # a workload, or "kernels"
+    small: bool
+    profiled: bool
+    on_opencl: bool = False
+    first_step_only: bool = False
+    cache: Path | None = None  # None: the user's own
+
+
+def run(job: Job) -> dict[str, Any]:
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "torch._dynamo"])  # these take many seconds
+    else:
+        context = multiprocessing.get_context("spawn")
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder) / "figures.pt"
+        process = context.Process(target=_work, args=(job, target))
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(f"the measurement of {job.part} failed with exit status {process.exitcode}")
+        figures = torch.load(target, weights_only=True)
+    print(f"{job.part}, {figures['device']}: {time.monotonic() - start:.0f} s", file=sys.stderr)
+    return figures
+
+
+def _work(job: Job, target: Path) -> None:
+    if job.cache:
+        os.environ.update({name: str(job.cache / name) for name in _CACHES})
+    with contextlib.ExitStack() as stack:
+        if job.on_opencl:
+            import opshim
+
+            device = opshim.device("opencl")
+            name = f"OpenCL on {torch.opencl.get_device_name()}"
+            session = stack.enter_context(opshim.patch(trace=False, report=False))
+        else:
+            device, name = _baseline()
+        if job.part == "kernels":
+            figures = {"kernels": kernels.measure(device, job.small)}
+        elif job.first_step_only:
+            figures = training.first_step(job.part, device, job.small)
+        else:
+            figures = training.measure(job.part, device, job.small, job.profiled)
+    rows = session.report.to_dict()["ops"] if job.on_opencl else []
+    cpu_ops = [row["op"] for row in rows if row["route"] == "cpu"]
+    torch.save(figures | {"device": name, "cpu_ops": cpu_ops}, target)
+
+
+def _baseline() -> tuple[torch.device, str]:
     if torch.cuda.is_available():
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        return torch.device("cuda"), f"CUDA on {torch.cuda.get_device_name()}", None
-    return torch.device("cpu"), f"{platform.machine()} CPU, {torch.get_num_threads()} threads", None
-
-
-def main(kind: str, target: str, *words: str) -> None:
-    small, profiled, first_only = (flag in words for flag in ("--small", "--profile", "--first"))
-    figures: dict[str, Any] = {}
-    for name in (word for word in words if not word.startswith("--")):
-        with contextlib.ExitStack() as stack:
-            device, figures["device"], session = _open(kind, stack)
-            if name == "kernels":
-                figures[name] = kernels.measure(device, small)
-            elif first_only:
-                figures[name] = training.first_step(name, device, small)
-            else:
-                figures[name] = training.measure(name, device, small, profiled)
-        rows = session.report.to_dict()["ops"] if session else []
-        figures.setdefault("cpu_ops", {})[name] = [r["op"] for r in rows if r["route"] == "cpu"]
-    torch.save(figures, target)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        return torch.device("cuda"), f"CUDA on {torch.cuda.get_device_name()}"
+    return torch.device("cpu"), f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

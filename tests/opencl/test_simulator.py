@@ -22,7 +22,8 @@ def simulate(tmp_path, *arguments):
     """Runs Python, and returns what the simulator found."""
     oclgrind = shutil.which("oclgrind") or unavailable("Oclgrind is not installed")
     log = tmp_path / "oclgrind.log"
-    command = [oclgrind, "--data-races", "--check-api", "--log", log, sys.executable, *arguments]
+    checks = ["--data-races", "--check-api", "--local-mem-size", "49152"]  # as much as a GPU has
+    command = [oclgrind, *checks, "--log", log, sys.executable, *arguments]
     done = subprocess.run(
         command, cwd=ROOT, capture_output=True, encoding="utf-8", errors="replace"
     )

@@ -39,7 +39,6 @@ def test_causal_attention_over_several_tiles(device, use, as_gpu, monkeypatch, t
 @pytest.fixture
 def only_flash(as_gpu, monkeypatch):
     as_gpu(flash)
-    monkeypatch.setattr(flash, "_LOCAL_BYTES", 0)
     monkeypatch.setattr(attention.Attention, "_each_row", None)
 
 

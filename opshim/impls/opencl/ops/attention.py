@@ -48,9 +48,8 @@ def scaled_dot_product_attention(
         or (mask is not None and (is_causal or mask.requires_grad))
     ):
         return _WHOLE.decompose(query, key, value, attn_mask, dropout_p, is_causal, **options)
-    return _FUSED(query, keys, values, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))[
-        0
-    ]
+    scale = options.get("scale")
+    return _FUSED(query, keys, values, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
 
 
 def _shares_heads(query: Tensor, key: Tensor, value: Tensor) -> bool:

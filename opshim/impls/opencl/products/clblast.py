@@ -6,6 +6,7 @@ import ctypes
 import ctypes.util
 import functools
 import os
+import time
 from typing import Any
 
 import torch
@@ -68,10 +69,12 @@ def _wins(work: Contraction) -> bool:
             return False
         with tuning.unrecorded():
             ours = tuning.seconds_of(lambda: tuning.run(work))
+            start = time.monotonic()
             try:
                 theirs = tuning.seconds_of(lambda: run(work))
             except Declined:
                 theirs = ours
+        choices.spend(time.monotonic() - start)
         choices.remember(key, theirs < _MARGIN * ours)
     return choices.known[key] is True
 

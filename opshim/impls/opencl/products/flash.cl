@@ -118,12 +118,14 @@ static inline void store_owned(__global float *to, const int stride, const int o
 }
 
 static inline float4 mask_at(__global const float *mask, const Shape s, int4 query, int4 key) {
-    const int4 at = min(query, s.queries - 1) * s.mask.row + min(key, s.keys - 1) * s.mask_key;
+    query = min(query, (int4)(s.queries - 1));
+    key = min(key, (int4)(s.keys - 1));
+    const int4 at = query * s.mask.row + key * s.mask_key;
     return (float4)(mask[at.x], mask[at.y], mask[at.z], mask[at.w]);
 }
 
 static inline float4 hide(const float4 scores, const Shape s, const int4 query, const int4 key) {
-    const int4 last = s.causal ? min(query, s.keys - 1) : (int4)(s.keys - 1);
+    const int4 last = min(s.causal ? query : key, (int4)(s.keys - 1));
     return select(scores, (float4)(-INFINITY), (key > last) | (query >= s.queries));
 }
 
@@ -138,7 +140,7 @@ static inline float4 hide(const float4 scores, const Shape s, const int4 query, 
         EACH_ROW v[i] = hide(v[i], s, query, key)
 
 // As on the CPU, a query that sees no key gets an output and a logsumexp of zero.
-__kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attend(
+__kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attend_forward(
     IN_RESTRICT(float, query), IN_RESTRICT(float, key), IN_RESTRICT(float, value),
     IN_RESTRICT(float, mask), OUT_RESTRICT(float, out), OUT_RESTRICT(float, logsumexp),
     const float scale, const Shape s) {

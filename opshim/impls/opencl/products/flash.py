@@ -34,7 +34,7 @@ def suits(call: Attention) -> bool:
 
 class Flash(Attention):
     def _attend(self, out: Tensor, logsumexp: Tensor) -> None:
-        self._launch("attend", self.query, (out,), logsumexp)
+        self._launch("attend_forward", self.query, (out,), logsumexp)
 
     def _attend_backward(
         self, grad: Tensor, logsumexp: Tensor, expected: Tensor, of_key: Tensor, of_value: Tensor

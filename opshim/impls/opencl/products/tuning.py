@@ -40,7 +40,7 @@ _PLAUSIBLE = 1.3  # times the best estimate
 # Below this many seconds, the clock shows the cost of launching and not that of the schedule.
 _MEASURABLE = 8e-5
 # Tuning may delay a run by this many seconds at once, and by this share of its time after that.
-_ALLOWANCE = 10.0
+_ALLOWANCE = 6.0
 _REFILL = 0.1
 
 
