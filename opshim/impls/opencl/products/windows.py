@@ -82,7 +82,9 @@ def _phases_as_channels(
     order = itertools.chain(*((2 + rank + d, 2 + d) for d in range(rank)))
     whole = [n * s for n, s in zip(cells, stride, strict=True)]
     out = out.permute(0, 1, *order).reshape(*out.shape[:2], *whole)
-    return out[(..., *(slice(c, c + n) for c, n in zip(cropped, size, strict=True)))].contiguous()
+    for dim, (start, length) in enumerate(zip(cropped, size, strict=True), 2):
+        out = out.narrow(dim, start, length)
+    return out.contiguous()
 
 
 def _phases(
