@@ -32,7 +32,8 @@ def finished_work(value: Any) -> Any:
     """A handle that is complete, and whose future holds `value`."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(value)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()
 
 
 def work_then(work: Any, finish: Callable[[], None]) -> Any:

@@ -51,7 +51,8 @@ def remember_original_factories() -> None:
 
 def allow_on_lazy_parameters(stack: ExitStack, *names: str) -> None:
     """A lazy module's parameters refuse every method that they do not know by identity."""
-    allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods
+    lazy: Any = torch.nn.UninitializedParameter
+    allowed = lazy._allowed_methods
     for name in names:
         allowed.append(getattr(torch.Tensor, name))
         stack.callback(allowed.remove, allowed[-1])

@@ -143,7 +143,8 @@ class Adoption(TorchFunctionMode):
 
     def _as_input(self, value: Any) -> Any:
         # Containers are left as they are: the module may fill a list or a cache that it is given.
-        return value.to(self._device) if isinstance(value, (Tensor, PackedSequence)) else value
+        movable = isinstance(value, (Tensor, PackedSequence))
+        return value.to(self._device) if movable else value
 
     def _replicate(
         self, original: Callable[..., Any], wrapper: Any, module: nn.Module, *a: Any, **k: Any

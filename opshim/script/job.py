@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from opshim.errors import InputError
 from opshim.files import unreadable
@@ -52,7 +53,7 @@ class Job:
     backend: str | None = None
     emulate: str | None = None
     #: Keywords for `patch()`.
-    options: dict[str, bool] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
     #: For an audit, the optimizer steps to stop after.
     steps: int | None = None
     #: Whether an earlier process has looked for an accelerator, and found none.

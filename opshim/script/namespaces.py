@@ -91,7 +91,7 @@ def _functions(device: torch.device, device_name: str) -> dict[str, Callable[...
     )
     get_state = own("get_rng_state", torch.zeros(0, dtype=torch.uint8))
     set_state = own("set_rng_state", None, passed=1)
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         "is_available": _constant(True),
         "is_built": _constant(True),
         # Every rank on this machine expects a card of its own.

@@ -89,24 +89,26 @@ class _Keeper:
             return
         if not is_checkpoint and "cache" in os.path.dirname(path).lower():
             return
-        if os.path.isfile(path) and os.path.getsize(path):
-            self._copy(path)
+        has_content = os.path.isfile(path) and os.path.getsize(path) > 0
+        if has_content or is_checkpoint:
+            self._record(path, has_content)
         self._seen.add(path)
 
-    def _copy(self, path: str) -> None:
+    def _record(self, path: str, has_content: bool) -> None:
         entry = self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
         if entry.exists():
             return
         self._folder.mkdir(exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=self._folder.parent))
         (draft / "path").write_bytes(os.fsencode(path))
-        shutil.copy2(path, draft / "content")
+        if has_content:
+            shutil.copy2(path, draft / "content")
         with suppress(OSError):  # Another process was first, so its copy is the older one.
             draft.rename(entry)
 
 
 def kept_originals(folder: Path) -> Iterator[tuple[str, Path]]:
-    """Each file that was replaced or removed, and the copy of what it held."""
+    """Each file that was touched, and the copy of what it held. A new checkpoint has no copy."""
     for entry in sorted(folder.glob("*")):
         yield os.fsdecode((entry / "path").read_bytes()), entry / "content"
 

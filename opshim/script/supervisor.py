@@ -4,6 +4,7 @@ That way a backend that aborts still leaves a report, the script can be ended wi
 more of it, and each profile of `--emulate all` meets a fresh script.
 """
 
+import os
 import pickle
 import shutil
 import signal
@@ -94,7 +95,11 @@ def _settle_files(job: Job, finished: bool) -> bool:
     settled = True
     for path, copy in kept_originals(job.originals):
         message = f"the script ran to its end, and overwrote or removed {path}"
-        if not finished:
+        if not copy.exists():
+            if finished or not os.path.isfile(path):
+                continue
+            message = f"the script did not run to its end, and left the new checkpoint {path}"
+        elif not finished:
             try:
                 restore(path, copy)
                 message = f"restored {path}: the script overwrote it, but did not run to its end"

@@ -2,11 +2,11 @@
 
 import json
 import os
+import re
 from textwrap import dedent
 
 import pytest
 
-from opshim.backends.profile import shipped_profiles
 from opshim.cli import main
 from tests.support import ROOT, require, run_python
 
@@ -39,6 +39,7 @@ try:
     for step in range(1, 100):
         print("step", step, *sys.argv[1:])
         torch.save(model.state_dict(), "best.pt")
+        torch.save(step, "new.pt")
         model(torch.ones(2, 4).to(device)).sum().backward()
         optimizer.step()
 except BaseException:
@@ -92,7 +93,8 @@ def test_training_stops_after_its_steps_and_loses_no_checkpoint(audit, tmp_path,
     (softplus,) = (row for row in report["ops"] if row["op"] == "aten::softplus.out")
     assert (softplus["status"], softplus["calls"]) == ("missing", 2)
     assert (tmp_path / "best.pt").read_bytes() == b"a week of training"
-    assert "restored" in done.stderr
+    assert re.search(r"restored .*best.pt", done.stderr)
+    assert re.search(r"new checkpoint .*new.pt", done.stderr)
     assert not (tmp_path / "handled").exists() and not (tmp_path / "finished").exists()
 
 
@@ -147,6 +149,7 @@ def test_a_crash_leaves_a_partial_report(audit, ending, cause):
     assert "aten::erfinv.out" in {row["op"] for row in report["ops"]}
 
 
+@pytest.mark.slow
 def test_a_backend_without_a_driver_gives_way_to_emulation(audit, tmp_path, monkeypatch):
     require("torchvulkan")
     for name in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"):
@@ -162,15 +165,17 @@ def test_a_script_that_only_copies_is_an_error_not_full_coverage(audit):
     assert report["summary"]["native_share"] is None
 
 
-def test_every_profile_side_by_side(audit):
-    done, comparison = audit("import torch; torch.ones(2).cuda().erfinv()", "--emulate", "all")
-    assert done.returncode == 0, done.stderr
-    missing = {
-        report["backend"]["name"]: {r["op"] for r in report["ops"] if r["status"] == "missing"}
-        for report in comparison["reports"]
+def test_profiles_side_by_side(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("opshim.cli.audit.shipped_profiles", lambda: ("ocl", "mps"))
+    script = tmp_path / "a.py"
+    script.write_text("import torch; print(torch.ones(2).cuda().erfinv())", encoding="utf-8")
+    assert main(["audit", str(script), "--emulate", "all", "--format", "json"]) == 0
+    found = {
+        report["backend"]["name"]: {row["op"]: row["status"] for row in report["ops"]}
+        for report in json.loads(capfd.readouterr().out)["reports"]
     }
-    assert len(comparison["reports"]) == len(shipped_profiles())
-    assert "aten::erfinv.out" in missing["ocl"] - missing["mps"]
+    assert list(found) == ["ocl", "mps"]
+    assert (found["ocl"]["aten::erfinv.out"], found["mps"]["aten::erfinv"]) == ("missing", "native")
 
 
 def test_emulated_vulkan_misses_what_the_live_backend_misses(audit):

@@ -13,7 +13,7 @@ from tests.support import require
     "device, flags",
     [
         ("emulated", ["--emulate", "directml"]),
-        ("vulkan", ["--backend", "vulkan", "--no-trace"]),
+        pytest.param("vulkan", ["--backend", "vulkan", "--no-trace"], marks=pytest.mark.slow),
         pytest.param("opencl", ["--backend", "opencl"], marks=pytest.mark.slow),
     ],
 )

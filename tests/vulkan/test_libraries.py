@@ -3,7 +3,9 @@ import pytest
 from tests.shared.libraries import check_generation, check_training
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "ViT", "Whisper"])
+@pytest.mark.parametrize(
+    "name", ["GPT-2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ViT", "Whisper"))]
+)
 def test_training_steps_match_the_cpu(device, name):
     check_training(name, device)
 
