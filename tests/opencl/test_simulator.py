@@ -60,6 +60,11 @@ def test_the_generators(tmp_path):
     assert not simulate_tests(tmp_path, GENERATORS, QUICK)
 
 
+def test_shared_rows_sorted_scatters_and_bad_indices(tmp_path):
+    selection = "layer_norm or max_pool or sorted_scatter or out_of_range"
+    assert not simulate_tests(tmp_path, ["test_gpu_paths.py", "test_indexing.py"], selection)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*GENERATORS, *FAMILIES, "products"])
 def test_all_of_a_family(tmp_path, name):
