@@ -121,6 +121,20 @@ def test_losses_and_norms(device, case):
     check(device, *case)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(8, 16, 96, 96), (3, 8, 211, 209), (600, 64, 4, 8)])
+def test_a_million_elements(device, shape):
+    """From this size on, a CPU device too gets programs that are specialised to the layout."""
+    if current().limits.platform == "Oclgrind":
+        pytest.skip("hours in the simulator, where test_gpu_paths.py takes the same paths")
+
+    def layers(x, weight, bias):
+        norms = *batch_norms(x, weight, bias), F.group_norm(x, 4, weight, bias)
+        return *norms, x.softmax(3), x.sum(0), F.max_pool2d(x, 2), F.pad(x, [1] * 4, "reflect")
+
+    check(device, layers, normal(*shape), *[normal(shape[1])] * 2)
+
+
 def test_a_target_out_of_range_raises(device):
     scores, targets = torch.randn(2, 3).to(device), torch.tensor([0, 3]).to(device)
     with pytest.raises(IndexError, match=r"cross_entropy.*index 3 is out of bounds for size 3"):
