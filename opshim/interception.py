@@ -53,7 +53,7 @@ class _Interception:
 
     def serve(self, router: Router) -> None:
         """Add what one patch needs. It stays to the end, and lets other patches' calls through."""
-        for op in router.rules:
+        for op in (*router.rules, *router.slow):
             self._guard(op)
         for name in (*router.options.force, *custom.names()):
             for op in overloads(name):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from opshim.backends.rules import (
     ANY_WRITTEN,
     Condition,
     Fault,
+    Slow,
     exact_name,
 )
 
@@ -29,17 +30,18 @@ __all__ = ["fault_from_call", "load_faults", "matcher", "matches", "rules_for", 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 Matcher = Callable[[Args, Kwargs], bool]
+Rule = TypeVar("Rule", Fault, Slow)
 _Reader = Callable[[Args, Kwargs], Any]
 _TensorTest = Callable[[Tensor, Args, Kwargs], bool]
 
 
-def rules_for(faults: Iterable[Fault], backend_version: str | None) -> dict[Op, list[Fault]]:
+def rules_for(faults: Iterable[Rule], backend_version: str | None) -> dict[Op, list[Rule]]:
     """The faults that hold for this backend release and torch, under each overload they cover.
 
     A rule for an op that this torch lacks is left out, as is an overload without the arguments
     that the rule's conditions name.
     """
-    rules: dict[Op, list[Fault]] = {}
+    rules: dict[Op, list[Rule]] = {}
     for fault in dict.fromkeys(faults):
         if not fault.applies_to(backend_version, str(torch.__version__)):
             continue
@@ -58,10 +60,10 @@ def matches(fault: Fault, op: Op, args: Args, kwargs: Kwargs) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def matcher(fault: Fault, op: Op) -> Matcher:
+def matcher(fault: Fault | Slow, op: Op) -> Matcher:
     """`matches` for one fault and op, with the look-ups done beforehand: keep it on a hot path."""
     tests = [_condition_test(condition, op) for condition in fault.when]
-    if fault.inference_mode is not None:
+    if isinstance(fault, Fault) and fault.inference_mode is not None:
         tests.insert(0, lambda *_: torch.is_inference_mode_enabled() == fault.inference_mode)
     if len(tests) == 1:
         return tests[0]

@@ -15,6 +15,7 @@ from opshim.backends.rules import (
     Check,
     Condition,
     Fault,
+    Slow,
     checked,
     is_count,
     is_flag,
@@ -62,6 +63,7 @@ class Profile:
     unsupported_dtypes: frozenset[str] = frozenset()
     max_rank: int | None = None
     faults: tuple[Fault, ...] = ()
+    slow: tuple[Slow, ...] = ()
     #: For each kernel that a probe reached: how many calls were right, failed and were wrong.
     probe: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
 
@@ -71,6 +73,8 @@ class Profile:
             value = getattr(self, key)
             data[key] = sorted(value) if isinstance(value, frozenset) else value
         data["faults"] = [fault.to_dict() for fault in self.faults]
+        if self.slow:
+            data["slow"] = [rule.to_dict() for rule in self.slow]
         if self.probe:
             data["probe"] = [[op, *counts] for op, counts in sorted(self.probe.items())]
         return data
@@ -89,7 +93,7 @@ class Profile:
         values = {k: frozenset(v) if isinstance(v, tuple) else v for k, v in values.items()}
         values.setdefault("name", values.get("backend", "profile"))
         values.setdefault("backend", values["name"])
-        return cls(**values, faults=_faults_of(data), probe=_probe_of(data))
+        return cls(**values, faults=_faults_of(data), slow=_slow_of(data), probe=_probe_of(data))
 
     def to_json(self) -> str:
         """One kernel or fault a line, so that two releases compare well in any diff tool."""
@@ -166,6 +170,11 @@ def _faults_of(data: Mapping[str, Any]) -> tuple[Fault, ...]:
     if not isinstance(faults, list):
         raise InputError("'faults' must be a list")
     return tuple(Fault.from_dict(fault) for fault in faults)
+
+
+def _slow_of(data: Mapping[str, Any]) -> tuple[Slow, ...]:
+    rules = checked("the profile", data, {"slow": (list_of(lambda _: True), "a list")})
+    return tuple(map(Slow.from_dict, rules.get("slow", ())))
 
 
 def _probe_of(data: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

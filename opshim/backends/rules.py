@@ -240,6 +240,41 @@ class Fault:
         return cls(**values)
 
 
+_SLOW_KINDS: dict[str, tuple[Check, str]] = {
+    "op": _FAULT_KINDS["op"],
+    "platforms": (list_of(is_text), "a list of names of OpenCL platforms"),
+    "when": _FAULT_KINDS["when"],
+    "versions": _FAULT_KINDS["versions"],
+}
+
+
+@dataclass(frozen=True)
+class Slow:
+    """A kernel that is right, but much slower than opshim's on the calls that meet `when`."""
+
+    op: str
+    #: The OpenCL platforms on which that was measured. It may not hold on any other.
+    platforms: tuple[str, ...]
+    when: tuple[Condition, ...] = ()
+    versions: str = ""
+
+    def applies_to(self, backend_version: str | None, torch_version: str | None) -> bool:
+        return _within(backend_version, self.versions)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**_set_fields(self), "when": [condition.to_dict() for condition in self.when]}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Slow:
+        values = checked("a slow kernel", data, _SLOW_KINDS)
+        if "op" not in values or "platforms" not in values:
+            raise InputError("a slow kernel needs an 'op' and 'platforms'")
+        what = f"the slow kernel {values['op']}"
+        _refuse_unknown(what, data, _SLOW_KINDS)
+        values["when"] = tuple(Condition.from_dict(item, what) for item in values.get("when", ()))
+        return cls(**values)
+
+
 def _within(version: str | None, specifier: str) -> bool:
     """An unknown version counts as affected: a needless detour is better than a wrong number."""
     if not specifier or not version:

@@ -37,6 +37,11 @@ class Row:
     def key(self) -> tuple[str, str, str]:
         return self.op, self.status, self.route
 
+    @property
+    def is_for_speed(self) -> bool:
+        """Whether the backend could have served it, and opshim's kernels did as they are faster."""
+        return self.reason == schema.FOR_SPEED and self.route in ("opencl", "decomposition")
+
     def to_dict(self) -> dict[str, Any]:
         data = asdict(self)
         extra = data.pop("extra")
@@ -72,9 +77,9 @@ class Report(Renderable):
     extra: dict[str, Any] = field(default_factory=dict)  # keys that this release does not know
 
     def is_gap(self, row: Row) -> bool:
-        """Whether something other than the backend's own kernel served a row, or nothing did."""
+        """Whether a row was not the backend's own to serve, or was forced away from it."""
         own = ("native", "opencl") if self.backend.get("name") == "opencl" else ("native",)
-        return row.status != "native" or row.route not in own
+        return row.status != "native" or not (row.route in own or row.is_for_speed)
 
     @property
     def gaps(self) -> list[Row]:
@@ -94,7 +99,7 @@ class Report(Renderable):
 
     @property
     def native_ops(self) -> set[str]:
-        """The ops whose every call the backend served itself."""
+        """The ops whose every call the backend served, or gave up only for speed."""
         return self.op_names - {row.op for row in self.ops if self.is_gap(row)}
 
     @property

@@ -12,6 +12,8 @@ SIZE_LIMIT = 64 * 2**20
 STATUSES = ("native", "missing", "failed", "wrong")
 ROUTES = ("native", "custom", "decomposition", "opencl", "cpu", "none")
 PHASES = ("forward", "backward", "optimizer")
+#: The reason of a row that the backend could have served. It is no gap.
+FOR_SPEED = "opshim's kernels are faster here"
 
 _DEEPEST = 64  # unknown keys are copied and saved again, both by recursion
 

@@ -75,7 +75,8 @@ def describe(report: Report) -> Document:
     if gaps := report.gaps:
         blocks += [Heading("Gaps, costliest first"), Table(_GAP_COLUMNS, list(map(_gap, gaps)))]
     blocks += _time_by_route(report)
-    if native := [row for row in report.ops if not report.is_gap(row)]:
+    blocks += _for_speed(report)
+    if native := [row for row in report.ops if not (report.is_gap(row) or row.is_for_speed)]:
         native.sort(key=lambda row: (-row.seconds, -row.calls, row.op))
         lines = [Line([Cell(row.op), _phases(row), *_costs(row)]) for row in native]
         calls = count(sum(row.calls for row in native), "call")
@@ -85,6 +86,16 @@ def describe(report: Report) -> Document:
     if facts := environment_facts(report):
         blocks.append(Paragraph(facts, "muted"))
     return Document(f"opshim report: {clip(report.backend_label, 200)}", blocks)
+
+
+def _for_speed(report: Report) -> list[Block]:
+    rows = [row for row in report.ops if row.is_for_speed and not report.is_gap(row)]
+    if not rows:
+        return []
+    rows.sort(key=lambda row: (-row.seconds, -row.calls, row.op))
+    lines = [Line([Cell(row.op), _phases(row), *_costs(row)]) for row in rows]
+    text = "The backend can run these, but opshim's OpenCL kernels ran them, as they are faster."
+    return [Heading("Taken for speed"), Paragraph(text), Table(_NATIVE_COLUMNS, lines)]
 
 
 def environment_facts(report: Report, device: bool = True) -> str:

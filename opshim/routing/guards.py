@@ -1,4 +1,4 @@
-"""Kernels that stand in front of a backend's own, to divert forced calls and known faults."""
+"""Kernels that stand in front of a backend's own, to divert forced, faulty and slow calls."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -13,6 +13,7 @@ from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.impls import custom, transfer
+from opshim.routing import speed
 from opshim.routing.router import Args, Gap, Kwargs, Router, inside_custom
 from opshim.routing.state import state
 
@@ -35,6 +36,8 @@ def below_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: K
     gap = gap_of(router, op, native, args, kwargs)
     if gap is not None:
         return router.serve(op, args, kwargs, gap)
+    if speed.is_slow(router, op, args, kwargs):
+        return speed.outrun(router, op, native, args, kwargs)
     if state.call is not None or state.serving:
         return native(*args, **kwargs)
     # No mode is watching, and this op is known to be frail.
@@ -44,9 +47,11 @@ def below_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: K
 def above_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
     """For an op with no derivative of its own: whatever serves it must be differentiable."""
     gap = gap_of(router, op, native, args, kwargs)
-    if gap is None:
-        return native(*args, **kwargs)
-    return serve_above_autograd(router, op, gap, args, kwargs)
+    if gap is not None:
+        return serve_above_autograd(router, op, gap, args, kwargs)
+    if speed.is_slow(router, op, args, kwargs):
+        return speed.outrun(router, op, native, args, kwargs)
+    return native(*args, **kwargs)
 
 
 def serve_above_autograd(router: Router, op: Op, gap: Gap, args: Args, kwargs: Kwargs) -> Any:

@@ -6,16 +6,18 @@ from functools import cached_property, lru_cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from opshim._torch.dispatcher import CAN_REACH_OVERRIDDEN_KERNELS
 from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
 from opshim._torch.ops import Op
-from opshim.backends.faults import matcher, rules_for
+from opshim.backends.faults import Rule, matcher, rules_for
 from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
 from opshim.errors import Declined
-from opshim.impls import custom, roundtrip
+from opshim.impls import custom, opencl, roundtrip
 from opshim.impls.transfer import meter
 from opshim.options import Options
 from opshim.recording import LOCATED_CALLS, Recorder
+from opshim.report import schema
 from opshim.routing import contiguous, shortcut, signatures, unserved
 from opshim.routing.candidates import Candidate, candidates
 from opshim.routing.failures import mark_final
@@ -46,6 +48,9 @@ class Gap:
     native: Callable[..., Any] | None = None
 
 
+FOR_SPEED = Gap("native", schema.FOR_SPEED)
+
+
 class _NoRoute(Exception):
     def __init__(self, refusals: dict[str, str]) -> None:
         self.refusals = refusals
@@ -60,6 +65,9 @@ class Router:
         self.recorder = Recorder(backend)
         known = backend.profile.faults if backend.profile and options.faults else ()
         self.rules = _rules((*known, *options.added_faults), backend.version)
+        slow = backend.profile.slow if backend.profile and _may_outrun(backend, options) else ()
+        self.slow = _rules(slow, backend.version)
+        self._slow_names = {op.name() for op in self.slow}
         self._candidates: dict[tuple[Op, str | None], list[Candidate]] = {}
         self._planner = Planner()
         #: By name, for the missing ops that can only ever take the CPU route.
@@ -131,7 +139,12 @@ class Router:
         call = state.call
         if call is not None and len(call.gaps) < 64:
             call.gaps += ((op, route),)
+        named: Op | str
         named = self.backend.kernel_of(op) if gap.route and gap.status == "missing" else op
+        whole = opencl.PART_OF.get(op.name()) if self._slow_names else None
+        if whole and whole in self._slow_names and route == "opencl":
+            # The backend lacks this op, but only opshim asked for it.
+            named, gap = whole, FOR_SPEED
         tally = self.recorder.add(named, gap.status, route, copied, seconds, gap.reason, calls)
         if call is not None:
             tally.via[call.op] = None
@@ -214,6 +227,12 @@ class Router:
         raise _NoRoute(refusals)
 
 
+def _may_outrun(backend: Backend, options: Options) -> bool:
+    # On older releases a guard above autograd could not hand small calls back to the backend.
+    possible = CAN_REACH_OVERRIDDEN_KERNELS and opencl.shares_buffers(backend)
+    return possible and options.faults and "opencl" in options.routes
+
+
 def inside_custom(op: Op) -> bool:
     """Whether the user's own function for this op is the caller, and so wants the usual routes."""
     return any(
@@ -236,7 +255,7 @@ def _run_custom(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any
 
 
 @lru_cache(maxsize=8)
-def _rules(faults: Iterable[Fault], version: str) -> dict[Op, list[tuple[Fault, Any]]]:
+def _rules(faults: Iterable[Rule], version: str) -> dict[Op, list[tuple[Rule, Any]]]:
     found = rules_for(faults, version)
     return {op: [(fault, matcher(fault, op)) for fault in found[op]] for op in found}
 

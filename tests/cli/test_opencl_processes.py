@@ -1,5 +1,7 @@
 """Uses of OpenCL that need a process of their own."""
 
+from pathlib import Path
+
 from tests.support import run_python
 
 
@@ -32,6 +34,13 @@ for _ in range(4):  # the last ones are replayed
 gaps = session.report.gaps
 assert len(gaps) == 4 and {(row.route, row.bytes_copied) for row in gaps} == {("opencl", 0)}, gaps
 """)
+
+
+def test_slow_kernels_of_a_foreign_backend_are_outrun():
+    done = run_python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("slow_kernels.py")
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_other_routes_work_with_no_opencl_runtime():

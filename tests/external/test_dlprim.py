@@ -69,6 +69,31 @@ for trace in (True, False):
         torch.testing.assert_close(result, case("cpu"), msg=lambda m: f"{name}, {trace}: {m}")
 """
 
+SLOW_KERNELS = """
+import copy, torch, opshim
+from benchmarks import workloads
+from tests.cli.slow_kernels import apply_rules_to_small_calls
+
+device = opshim.device("ocl")
+apply_rules_to_small_calls(device)
+model, tokens, targets = workloads.build("gpt", small=True)
+model(tokens, targets).backward()
+with opshim.patch(report=False) as session:
+    moved = copy.deepcopy(model).to(device)
+    for _ in range(4):  # the last ones are replayed
+        moved.zero_grad()
+        moved(tokens.to(device), targets.to(device)).backward()
+        gradients = [p.grad.cpu() for p in moved.parameters()]
+        torch.testing.assert_close(gradients, [p.grad for p in model.parameters()])
+taken = {row.op for row in session.report.ops if row.is_for_speed}
+assert {"aten::linear", "aten::mm", "aten::scaled_dot_product_attention"} <= taken, taken
+"""
+
+
+def test_its_slow_kernels_are_outrun_with_the_cpus_gradients():
+    done = run_python(SLOW_KERNELS, timeout=3000)
+    assert done.returncode == 0, done.stderr[-3000:]
+
 
 @pytest.mark.parametrize("name", ["policy", "lstm", "unet"])
 def test_a_workload_trains_with_the_cpus_losses(name, tmp_path):

@@ -3,12 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
+
     from opshim._torch.ops import Op
     from opshim.backends.live import Backend
+
+_ATTENTION = "aten::scaled_dot_product_attention"
+#: The ops that `fused` functions call, each with the op that it is a part of.
+PART_OF = {
+    "aten::_scaled_dot_product_flash_attention_for_cpu": _ATTENTION,
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": _ATTENTION,
+}
+
+
+def shares_buffers(backend: Backend) -> bool:
+    """Whether this is another library's backend, on whose own memory the kernels can run."""
+    return backend.name == "ocl" and not backend.emulated
+
+
+@cache
+def shared_platform(device: torch.device | None) -> str | None:
+    """The OpenCL platform of such a backend's device. None if the kernels cannot run there."""
+    from opshim.impls.opencl import foreign
+
+    return device and foreign.platform_of(device)
+
+
+def fused(op: Op) -> Callable[..., Any] | None:
+    """A differentiable function that runs a composite op in fewer kernels than torch's does."""
+    if op.name() not in PART_OF.values():
+        return None
+    from opshim.impls.opencl import registry
+
+    registry.table()
+    return registry.COMPOSITES[op]
 
 
 def find(op: Op, backend: Backend, forced: bool) -> Callable[..., Any] | None:
@@ -21,7 +53,7 @@ def find(op: Op, backend: Backend, forced: bool) -> Callable[..., Any] | None:
 
         # The embedded device has tried its own kernel before the router hears of a gap.
         return table().get(op) if forced else None
-    if backend.name == "ocl" and not backend.emulated:
+    if shares_buffers(backend):
         from opshim.impls.opencl import foreign, guests
 
         return partial(foreign.run, op) if guests.can_run(op, forced) else None

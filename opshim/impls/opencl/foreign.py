@@ -6,6 +6,7 @@ starts when theirs is idle, and is idle again before the call returns.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -13,13 +14,16 @@ import torch
 from torch import Tensor
 
 from opshim._torch.arguments import accelerator_in
+from opshim._torch.modes import bump_versions
 from opshim._torch.ops import Op
 from opshim._torch.python_device import point_at
+from opshim._torch.schema import describe
 from opshim.errors import Declined
-from opshim.impls.opencl import guests, platforms
+from opshim.impls.opencl import guests, platforms, registry
 from opshim.impls.opencl.memory import block_of
 from opshim.impls.opencl.pool import Block, Buffer, Pool
-from opshim.impls.opencl.runtime import Runtime
+from opshim.impls.opencl.replay import Unplannable
+from opshim.impls.opencl.runtime import Runtime, state
 
 
 def _wrap(storage: Any) -> Buffer:
@@ -51,12 +55,71 @@ def _runtime(device: torch.device) -> Runtime:
     return Runtime(context.devices[0], guests.StandIns(), context, pool)
 
 
+def platform_of(device: torch.device) -> str | None:
+    try:
+        return _runtime(torch.device(device.type, device.index or 0)).limits.platform
+    except Declined:
+        return None
+
+
+class _OwnTensors:
+    """The backend's tensors, for the length of one replayed call."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._blocks: dict[int, Block] = {}
+
+    def wait(self) -> None:
+        getattr(torch, self.device.type).synchronize(self.device)
+
+    def storage(self, block: Block) -> Any:
+        return block.buffer.owner
+
+    def tensor(
+        self,
+        storage: Any,
+        dtype: torch.dtype,
+        offset: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+    ) -> Tensor:
+        tensor = torch.empty(0, dtype=dtype, device=self.device)
+        point_at(tensor, storage, offset, shape, strides)
+        return tensor
+
+    def block_of(self, tensor: Tensor) -> Block:
+        plain = tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+        if not plain or tensor.device != self.device or not tensor.numel():
+            raise Unplannable
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+        if address not in self._blocks:
+            self._blocks[address] = Block(_wrap(storage), storage.nbytes(), None)
+        return self._blocks[address]
+
+
 def run(op: Op, *args: Any, **kwargs: Any) -> Any:
     device = accelerator_in(args, kwargs)
     if device is None:
         raise Declined("no argument is on the device")
     device = torch.device(device.type, device.index or 0)
     runtime = _runtime(device)
+    own = _OwnTensors(device)
+    if op in registry.DIRECT:
+        outer = state.guest
+        state.guest, state.direct = runtime, own
+        try:
+            return registry.table()[op](*args, **kwargs)
+        except Unplannable:
+            pass
+        finally:
+            state.guest, state.direct = outer, None
+            runtime.finish()
+    return _run_on_stand_ins(runtime, own, op, args, kwargs)
+
+
+def _run_on_stand_ins(runtime: Runtime, own: _OwnTensors, op: Op, args: Any, kwargs: Any) -> Any:
+    device = own.device
     storages: dict[int, Any] = {}
 
     def stand_in(tensor: Tensor) -> Tensor:
@@ -79,13 +142,16 @@ def run(op: Op, *args: Any, **kwargs: Any) -> Any:
         point_at(tensor, storage, int(model.storage_offset()), model.shape, model.stride())
         return tensor
 
-    getattr(torch, device.type).synchronize(device)
+    own.wait()
     with guests.serving(runtime):
         try:
             result, pairs = guests.call(op, args, kwargs, stand_in)
             for tensor, model in pairs:
                 if tensor.shape != model.shape:  # an `out=` argument was resized
                     follow(tensor, model)
+            for name in describe(op).written:
+                if isinstance(written := describe(op).get(name, args, kwargs), (list, tuple)):
+                    bump_versions(list(written))  # The kernel could only mark the stand-ins.
             return guests.restore(
                 result, pairs, lambda t: follow(torch.empty(0, dtype=t.dtype, device=device), t)
             )

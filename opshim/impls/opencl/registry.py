@@ -21,6 +21,8 @@ F = TypeVar("F", bound=Function)
 
 _WRITTEN: dict[Op, Function] = {}
 COMPOSITES: dict[Op, Function] = {}
+#: The ops whose function touches no tensor before it has looked for a plan.
+DIRECT: set[Op] = set()
 
 
 def kernel(
@@ -28,6 +30,7 @@ def kernel(
     any_dtype: bool = False,
     replay: bool = True,
     checks: bool = True,
+    direct: bool = False,
     adapt: Callable[[Function], Function] | None = None,
 ) -> Callable[[F], F]:
     """Registers a function with the signature of these ops. It may raise `Declined`.
@@ -35,6 +38,7 @@ def kernel(
     `any_dtype` lets through the dtypes that OpenCL C cannot compute with, such as complex ones.
     `replay=False` is for a function that keeps plans itself, or whose calls never repeat.
     `checks=False` is for one that looks at its tensors' dtypes and sizes itself.
+    `direct=True` goes with `replay=False` if all its work is done in one `replayed` function.
     `adapt` wraps the replayed function, to change the arguments before a plan is looked up.
     """
 
@@ -50,6 +54,8 @@ def kernel(
         for op in ops:
             run = replayed(chosen) if replay else chosen
             _WRITTEN[op] = adapt(run) if adapt else run
+            if replay or direct:
+                DIRECT.add(op)
         return function
 
     return register
@@ -90,4 +96,5 @@ def table() -> dict[Op, Function]:
             functional = None if op in found else variants.functional_of(op)
             if functional in _WRITTEN:
                 found[op] = replayed(variants.adapt(op, _WRITTEN[functional]))
+                DIRECT.add(op)
     return found

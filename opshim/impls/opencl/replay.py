@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.pool import Block
-from opshim.impls.opencl.runtime import Runtime, current, state
+from opshim.impls.opencl.runtime import Direct, Runtime, Space, current, state
 
 # For each function. Arguments that never repeat must not make memory grow.
 _MAX_PLANS = 2048
@@ -64,7 +64,7 @@ class Recording:
         self.constants: dict[int, Block] = {}
 
 
-class _Unplannable(Exception):
+class Unplannable(Exception):
     """The call cannot be keyed, or cannot be repeated from its recording."""
 
 
@@ -76,7 +76,7 @@ def forget_plans() -> None:
 def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a kernel function so that calls which repeat an earlier one are replayed."""
     if not _ENABLED:
-        return function
+        return _unplanned(function)
     plans: dict[Any, Any] = {}
     _all_plans.append(plans)
     launches = 0
@@ -86,6 +86,8 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
         nonlocal launches
         if state.recording is not None:
             return function(*args, **kwargs)
+        if state.direct is not None:
+            return _run_directly(plans, state.direct, args, kwargs)
         runtime = current()
         key: list[Any] = [runtime, default_dtype(), *kwargs]
         tensors: list[Any] = []
@@ -93,12 +95,12 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
         values = (*args, *kwargs.values()) if kwargs else args
         try:
             _describe(values, runtime.space.block_of, key, tensors, blocks)
-        except _Unplannable:
+        except Unplannable:
             return function(*args, **kwargs)
         signature = tuple(key)
         plan = plans.get(signature)
         if type(plan) is Plan:
-            return plan.run(runtime, tensors, blocks)
+            return plan.run(runtime, runtime.space, tensors, blocks)
         if plan is False:
             return function(*args, **kwargs)
         # Many signatures never come back, so the first call leaves only its hash.
@@ -125,11 +127,34 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
         if recording.replayable and after == key and blocks_after == blocks:
             try:
                 plans[signature] = Plan(runtime, recording, tensors, list(blocks), result)
-            except _Unplannable:
+            except Unplannable:
                 return result
         return result
 
     return call
+
+
+def _unplanned(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if state.direct is not None:
+            raise Unplannable
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _run_directly(plans: dict[Any, Any], space: Direct, args: Any, kwargs: Any) -> Any:
+    """Replay on a backend's tensors a plan that was recorded on their stand-ins."""
+    runtime = current()
+    key: list[Any] = [runtime, torch.get_default_dtype(), *kwargs]
+    tensors: list[Any] = []
+    blocks: dict[Any, int] = {}
+    _describe((*args, *kwargs.values()), space.block_of, key, tensors, blocks)
+    plan = plans.get(tuple(key))
+    if type(plan) is not Plan:
+        raise Unplannable
+    space.wait()
+    return plan.run(runtime, space, tensors, blocks)
 
 
 def _describe(
@@ -150,7 +175,7 @@ def _describe(
         elif isinstance(value, Tensor):
             if value.is_cpu:
                 if value.dim():
-                    raise _Unplannable
+                    raise Unplannable
                 key += (Tensor, value.dtype, repr(value.item()))
                 continue
             tensors.append(value)
@@ -166,7 +191,7 @@ def _describe(
             tensors.append(value)
             key += (kind, len(value.data))
         else:
-            raise _Unplannable
+            raise Unplannable
 
 
 class _View(NamedTuple):
@@ -210,7 +235,7 @@ class Plan:
                 return _Argument(positions[id(value)])
             block = runtime.space.block_of(value)
             if block is None or block.serial not in own or value.is_conj() or value.is_neg():
-                raise _Unplannable
+                raise Unplannable
             kept[block.serial] = None
             layout = (value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
             return _View(slots[block.serial], layout)
@@ -227,7 +252,7 @@ class Plan:
         for step, launch in enumerate(recording.launches):
             for _, serial in launch.blocks:
                 if serial not in slots and serial not in constants:
-                    raise _Unplannable
+                    raise Unplannable
                 if serial in recording.fresh and serial not in constants:
                     first.setdefault(serial, step)
                     last[serial] = step
@@ -253,7 +278,7 @@ class Plan:
                 )
             )
 
-    def run(self, runtime: Runtime, tensors: list[Any], given: dict[Any, int]) -> Any:
+    def run(self, runtime: Runtime, space: Space, tensors: list[Any], given: dict[Any, int]) -> Any:
         pool = runtime.pool
         blocks: list[Any] = [*given, *self._spare]
         for slot, size, nbytes in self._unwritten:
@@ -270,19 +295,19 @@ class Plan:
                 blocks[slot] = None
         if self._checks_indices:
             runtime.may_have_failed = True
-        return _rebuild(self._result, runtime, tensors, blocks)
+        return _rebuild(self._result, space, tensors, blocks)
 
 
-def _rebuild(outline: Any, runtime: Runtime, tensors: list[Any], blocks: list[Any]) -> Any:
+def _rebuild(outline: Any, space: Space, tensors: list[Any], blocks: list[Any]) -> Any:
     kind = type(outline)
     if kind is _View:
         slot, layout = outline
         storage = blocks[slot]
         if type(storage) is Block:  # results that share a block must share its storage
-            storage = blocks[slot] = runtime.space.storage(storage)
-        return runtime.space.tensor(storage, *layout)
+            storage = blocks[slot] = space.storage(storage)
+        return space.tensor(storage, *layout)
     if kind is _Argument:
         return tensors[outline.position]
     if kind is tuple or kind is list:
-        return kind([_rebuild(part, runtime, tensors, blocks) for part in outline])
+        return kind([_rebuild(part, space, tensors, blocks) for part in outline])
     return outline

@@ -49,9 +49,17 @@ class Space(Protocol):
         """The block behind a tensor of this space; None if it has no memory."""
 
 
+class Direct(Space, Protocol):
+    """Another backend's own tensors, on which a plan can run but a kernel's Python cannot."""
+
+    def wait(self) -> None:
+        """Returns when that backend has finished its work on them."""
+
+
 class _State(threading.local):
     guest: Runtime | None = None  # the runtime that serves another backend's op just now
     recording: Recording | None = None
+    direct: Direct | None = None  # set while a call may replay a plan, and do nothing else
 
 
 state = _State()

@@ -17,6 +17,7 @@ from opshim._torch.dispatcher import cpu_kernel
 from opshim._torch.modes import bump_versions
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim.errors import Declined
 from opshim.impls.opencl import batches
 from opshim.impls.opencl.api import aten, constant, empty, empty_like, kernel, limits, program
 from opshim.impls.opencl.batches import Job
@@ -24,6 +25,7 @@ from opshim.impls.opencl.formulas import FORMULAS
 from opshim.impls.opencl.ops import pointwise  # noqa: F401 (it defines the formulas)
 from opshim.impls.opencl.registry import family
 from opshim.impls.opencl.replay import Varying, replayed
+from opshim.impls.opencl.runtime import state
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _NUMBERS = frozenset({int, float})
@@ -95,6 +97,9 @@ def _kernel_for(op: Op, expression: str) -> Callable[..., Any]:
             values = batches.numbers_for(columns, len(first), first[0].dtype) if columns else None
             results = apply([given[i] for i in lists], [given[i] for i in shared], values)
         if results is None:
+            if state.guest is not None:
+                # The backend has this loop too. Here it might be declined after its first write.
+                raise Declined("one launch takes lists of dense tensors that are alike")
             return loop(*args, **kwargs)
         if schema.written:
             bump_versions(first)
@@ -116,7 +121,7 @@ for _name, _expression in _EXPRESSIONS.items():
         # addcdiv.Tensor takes its numbers as a vector, and pow.ScalarAndTensor has no list first.
         _usual = _overload in ("", "List", "Scalar", "ScalarList")
         if _usual or (_overload == "Tensor" and not _name.startswith("addc")):
-            kernel(_op, replay=False, checks=False)(_kernel_for(_op, _expression))
+            kernel(_op, replay=False, checks=False, direct=True)(_kernel_for(_op, _expression))
 
 
 # What an element adds, how two sums are joined, and what is done to the last.

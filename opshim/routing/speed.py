@@ -1,0 +1,69 @@
+"""Calls that the backend could serve, but that its profile says opshim's kernels serve faster."""
+
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+from opshim._torch.arguments import accelerator_in
+from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel
+from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
+from opshim._torch.ops import Op
+from opshim.backends.live import Backend
+from opshim.errors import Declined
+from opshim.impls import opencl
+from opshim.routing.router import FOR_SPEED, Args, Kwargs, Router
+from opshim.routing.state import state
+
+
+def is_slow(router: Router, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a rule covers this call, on a platform where it holds, and `force=` leaves it be."""
+    for rule, matches in router.slow.get(op, ()):
+        if matches(args, kwargs):
+            forced = router.options.forced_route
+            if router.options.force and (forced(op) or forced(router.backend.kernel_of(op))):
+                return False
+            if opencl.shared_platform(accelerator_in(args, kwargs)) in rule.platforms:
+                return True
+    return False
+
+
+def outrun(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+    """Serve a slow call by opshim's kernels. Whatever they decline is still the backend's."""
+    way, function = _way(op, router.backend)
+    if function is None or (way == "decomposition" and way not in router.options.routes):
+        return native(*args, **kwargs)
+    if way == "fused":
+        return function(*args, **kwargs)  # `Router.record` counts its parts under this op's name.
+    outer, seconds = state.serving, 0.0
+    if way == "decomposition":
+        result = function(*args, **kwargs)  # Its parts have rows of their own, with the time.
+    else:
+        started = perf_counter()
+        try:
+            result = _by_kernel(op, function, args, kwargs)
+        except Declined:
+            return native(*args, **kwargs)
+        seconds = perf_counter() - started
+    # A step of opshim's own routes is no call of the model's.
+    if not outer or outer[-1][1] == "custom":
+        router.record(op, args, kwargs, FOR_SPEED, way, seconds, 0)
+    return result
+
+
+@cache
+def _way(op: Op, backend: Backend) -> tuple[str, Kernel | None]:
+    if not has_kernel(op.name(), IMPLICIT):
+        return "opencl", opencl.find(op, backend, forced=False)
+    # It has no derivative of its own, so whatever serves it must be made of differentiable ops.
+    fused = opencl.fused(op)
+    return ("fused", fused) if fused else ("decomposition", composite_kernel(op))
+
+
+def _by_kernel(op: Op, kernel: Kernel, args: Args, kwargs: Kwargs) -> Any:
+    outer = state.serving
+    state.serving = (*outer, (op, "opencl"))
+    try:
+        with without_autograd_or_autocast(), without_torch_function():
+            return kernel(*args, **kwargs)
+    finally:
+        state.serving = outer
