@@ -38,10 +38,10 @@ def save_from_host(stack: ExitStack, device_type: str) -> None:
 
 def load_through_host(
     stack: ExitStack,
-    wanted: Callable[[str], bool],
+    wanted: Callable[[Any, str], bool],
     place: Callable[[Tensor, Any, torch.device], Tensor],
 ) -> None:
-    """Restore storages for the `wanted` locations on the CPU, and move each tensor by itself.
+    """Restore storages on the CPU if `wanted(storage, location)`, and move each tensor by itself.
 
     `place(tensor, storage, device)` does that. It is told the tensor's dtype, as a storage is not.
     """
@@ -50,7 +50,7 @@ def load_through_host(
         return getattr(getattr(storage, "_untyped_storage", storage), _LOCATION, None)
 
     def restore(storage: Any, location: str) -> Any:
-        if not wanted(location):
+        if not wanted(storage, location):
             return None
         setattr(storage, _LOCATION, location)
         return storage

@@ -15,10 +15,13 @@ from opshim.training.stranded import Host, mark
 def install(stack: ExitStack, host: Host) -> None:
     limits = host.limits
 
-    def wanted(location: Any) -> bool:
+    def wanted(storage: Any, location: Any) -> bool:
         if str(location).partition(":")[0] != host.device_type:
             return False
-        return limits.dense or not has_storage(torch.empty(0, device=location))
+        # pytorch_dlprim cannot allocate an empty storage.
+        if limits.dense or not storage.nbytes():
+            return True
+        return not has_storage(torch.empty(1, device=location))
 
     def place(tensor: Tensor, storage: Any, device: torch.device) -> Tensor:
         device = torch.device(device.type, device.index or 0)
