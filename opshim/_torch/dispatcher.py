@@ -24,6 +24,8 @@ DELEGATING = "CompositeExplicitAutogradNonFunctional"
 CAN_REACH_OVERRIDDEN_KERNELS = hasattr(torch.library, "get_kernel")
 
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+# Stands as the file name in the dispatcher's record of each of opshim's kernels.
+_OURS = "<opshim>"
 _CPU = torch._C.DispatchKeySet(DispatchKey.CPU)
 
 
@@ -88,7 +90,7 @@ class Kernels:
     def register(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
         namespace, _, rest = name.partition("::")
         if namespace not in self._libraries:
-            self._libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
+            self._libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "", _OURS)
         self._libraries[namespace].impl(rest, key, kernel, with_keyset)
         self._stacked.append((name, key, (kernel, with_keyset)))
         _python_kernels.setdefault((name, key), []).append((kernel, with_keyset))
@@ -158,7 +160,12 @@ _python_kernels: dict[tuple[str, str], list[tuple[Kernel, bool]]] = {}
 
 
 def _is_foreign_python(name: str, key: str) -> bool:
-    return key.startswith("Autograd") and f"{name.replace('::', '/')}/{key}" in torch.library._impls
+    """Whether the present kernel is someone else's Python function, which may cover one of ours."""
+    if f"{name.replace('::', '/')}/{key}" not in torch.library._impls:
+        return False
+    if not CAN_REACH_OVERRIDDEN_KERNELS:
+        return not _python_kernels.get((name, key))
+    return f"at {_OURS}:" not in repr(torch.library.get_kernel(name, key))
 
 
 def _outside_modes(function: Kernel) -> Kernel:
@@ -171,7 +178,8 @@ def _outside_modes(function: Kernel) -> Kernel:
 
 def _reach(op: Op, key: str) -> Kernel:
     """The present kernel, as a function of a key set and the arguments, to outlast an override."""
-    if ours := _python_kernels.get((op.name(), key)):
+    is_foreign = _is_foreign_python(op.name(), key)
+    if not is_foreign and (ours := _python_kernels.get((op.name(), key))):
         kernel, with_keyset = ours[-1]
         return kernel if with_keyset else lambda _, *args, **kwargs: kernel(*args, **kwargs)
     boxed = torch.library.get_kernel(op, key).call_boxed
@@ -180,19 +188,19 @@ def _reach(op: Op, key: str) -> Kernel:
         # Unlike the op itself, its bare kernel takes no number for a tensor, even in `mul`.
         return boxed(keyset, *with_tensors_for_numbers(op, args, everywhere=True), **kwargs)
 
-    return _outside_modes(call) if _is_foreign_python(op.name(), key) else call
+    return _outside_modes(call) if is_foreign else call
 
 
 def _uncover(name: str, key: str) -> None:
     """Make calls under a mode reach the Python kernel that a removed one had covered."""
-    if _python_kernels[name, key]:
-        kernel, with_keyset = _python_kernels[name, key][-1]
-    elif _is_foreign_python(name, key) and (op := lookup(name)):
+    if _is_foreign_python(name, key) and (op := lookup(name)):
 
         def again(*args: Any, **kwargs: Any) -> Any:
             return op(*(x for x in args if not isinstance(x, torch._C.DispatchKeySet)), **kwargs)
 
         kernel, with_keyset = _outside_modes(again), False
+    elif _python_kernels[name, key]:
+        kernel, with_keyset = _python_kernels[name, key][-1]
     else:
         return
     namespace, _, rest = name.partition("::")

@@ -94,9 +94,10 @@ def _test_of(trait: Condition) -> str:
     return next(name for name in _SUSPECTS if getattr(trait, name) not in (None, ()))
 
 
-def _preference(trait: Condition) -> tuple[int, str]:
+def _preference(trait: Condition) -> tuple[int, bool, str]:
     is_ordinary = trait.empty is False or trait.contiguous is True
-    return len(_SUSPECTS) if is_ordinary else _SUSPECTS.index(_test_of(trait)), repr(trait)
+    rank = len(_SUSPECTS) if is_ordinary else _SUSPECTS.index(_test_of(trait))
+    return rank, trait.arg not in ("self", "input"), repr(trait)
 
 
 def _merged(rules: list[Fault]) -> list[Fault]:

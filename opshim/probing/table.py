@@ -50,8 +50,9 @@ class Conformance(Renderable):
         ]
         blocks: list[Block] = [self._verdict(), Facts([*facts, ("Source", profile.source)])]
         if profile.faults:
-            # Silent errors first: they are the ones that no user will report.
+            # What the probe saw comes first, and of that the silent errors, which no user reports.
             faults = sorted(profile.faults, key=lambda f: (f.status != "wrong", not f.aborts, f.op))
+            faults.sort(key=lambda fault: not self._counts(fault))
             blocks.append(Table(_COLUMNS, [self._line(fault) for fault in faults]))
         if profile.probe:
             for names, what in ((self._agreeing(), "agreed"), (self._unreached(), "never reached")):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TextIO
 
 import torch
@@ -34,10 +34,12 @@ def serve(requests: TextIO, replies: TextIO) -> None:
     except OpshimError as error:
         reply(refused=str(error))
         return
-    kernels = Kernels()
-    inspector.install(kernels, backend_of(device), log, list(map(Fault.from_dict, plan.fatal)))
+    backend, kernels = backend_of(device), Kernels()
+    # No rule may hide a kernel. The dtypes that the device cannot hold must still be kept off it.
+    backend.profile = backend.profile and replace(backend.profile, faults=())
+    inspector.install(kernels, backend, log, list(map(Fault.from_dict, plan.fatal)))
     # The patch only fills what is missing, so that the backend's fallback takes no part.
-    with opshim.patch(report=False, trace=False, faults=False, routes=("cpu",)):
+    with opshim.patch(report=False, trace=False, routes=("cpu",)):
         warnings.simplefilter("ignore")
         reply(ready=chosen, torch=torch.__version__)
         for line in requests:

@@ -21,7 +21,7 @@ def plant(name, fault):
     library.impl(name + ".out", kernel, "PrivateUse1")
 
 def refuse(x, result):
-    if x.dtype == torch.float64:
+    if x.dtype == torch.float16:
         raise RuntimeError("The parameter is incorrect.")
     return result
 
@@ -44,11 +44,11 @@ def probe(tmp_path, *options):
 
 
 def test_the_probe_finds_planted_faults_and_outlives_a_crash(tmp_path, capsys):
-    options = shlex.split("--probe sin cos tan exp --dtype float32,float64")
+    options = shlex.split("--probe sin cos tan exp --dtype float32,float16")
     faults, profile, table = probe(tmp_path, *options)
     assert {op: (f.status, f.aborts, f.condition) for op, f in faults.items()} == {
         "aten::sin.out": ("wrong", False, "self is not contiguous"),
-        "aten::cos.out": ("failed", False, "out is float64"),
+        "aten::cos.out": ("failed", False, "self is float16"),
         "aten::tan.out": ("failed", True, "self is not contiguous"),
     }
     assert faults["aten::cos.out"].reason == "The parameter is incorrect."

@@ -266,6 +266,12 @@ def test_the_faults_of_a_saved_report_are_avoided_later(device, plant, tmp_path,
     assert wrong(session)["aten::_softmax"].calls == 1
 
 
+def test_a_guard_stands_before_the_newest_kernel(device, plant):
+    plant("aten::sum.IntList_out", lambda x, *args, out, **kwargs: out.fill_(7), raw=True)
+    with opshim.patch(report=False):
+        assert torch.ones(2, 2).to(device).sum(0).tolist() == [7, 7]
+
+
 def test_the_users_mistake_is_no_finding(device):
     with verified() as session, pytest.raises(RuntimeError, match="cannot be multiplied"):
         torch.ones(2, 3).to(device) @ torch.ones(2, 3).to(device)
