@@ -29,6 +29,7 @@ class Job(NamedTuple):
 
 def run(job: Job) -> dict[str, Any]:
     if "forkserver" in multiprocessing.get_all_start_methods():
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check spoils CUDA for a fork
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch", "torch._dynamo"])  # these take many seconds
     else:
