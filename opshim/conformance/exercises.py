@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.ops import lookup
-from opshim.impls.decompositions import recurrent
+from opshim.impls.decompositions import products, recurrent
 
 aten = torch.ops.aten
 
@@ -92,11 +92,13 @@ def run_all() -> None:
     for dim, shape in ((0, (3, 1, 1)), (2, (1, 1, 5))):
         v, g = torch.randn(3, 4, 5, requires_grad=True), torch.randn(shape, requires_grad=True)
         aten._weight_norm_interface(v, g, dim)[0].backward(torch.randn(3, 4, 5))
-    for mode in ("reflect", "replicate"):
+    for padding in ("reflect", "replicate"):
         volume = torch.randn(2, 3, 4, 5, requires_grad=True)
-        torch.nn.functional.pad(volume, (1, 2, -1, 3, 2, 0), mode).square().sum().backward()
+        torch.nn.functional.pad(volume, (1, 2, -1, 3, 2, 0), padding).square().sum().backward()
     x = torch.randn(4, 6)
     torch.normal(1.0, x.abs())
+    for gelu in (False, True):
+        aten._addmm_activation(x[0, :4], x, x.t(), use_gelu=gelu)
     aten.norm(x, 3, [1], True)
     aten.norm(x, None, [], False, dtype=torch.float32)
     indices, offsets = torch.tensor([3, 1, 1, 0, 2]), torch.tensor([0, 2, 2])
@@ -110,10 +112,13 @@ def run_all() -> None:
     aten.embedding_renorm(x, torch.tensor([[0, 2], [2, 3]]), 2.0, 2.0)
 
 
-def cells() -> dict[str, Callable[[], Any]]:
-    """The recurrent cells by op name. The CPU has no kernel to compare them with."""
+def without_cpu_kernel() -> dict[str, Callable[[], Any]]:
+    """Calls of the decompositions that the CPU has no kernel to compare with, by op name."""
     state, three, four, five = (torch.rand(2, 3 * gates) for gates in (1, 3, 4, 5))
+    square, wanted = torch.rand(3, 3), [True] * 3
     return {
+        "aten::linear_backward": lambda: products.linear_backward(state, state, square, wanted),
+        "aten::matmul_backward": lambda: products.matmul_backward(state, state, square, wanted),
         "aten::_thnn_fused_lstm_cell": lambda: recurrent.lstm_cell(four, four, state),
         "aten::_thnn_fused_lstm_cell_backward_impl": lambda: recurrent.lstm_cell_backward(
             state, state, state, state, four, True

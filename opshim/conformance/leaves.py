@@ -62,10 +62,10 @@ def collect() -> dict[str, list[str]]:
     with collector:
         exercises.run_all()
     found = collector.leaves
-    for cell, call in exercises.cells().items():
+    for name, call in exercises.without_cpu_kernel().items():
         with _Calls() as calls:
             call()
-        found[cell] = {0: calls.names}
+        found[name] = {0: calls.names}
     # This one calls its own 2-D form, so it cures a fault but cannot stand in for a missing kernel.
     found.pop("aten::convolution", None)
     return {name: [" ".join(sorted(way)) for way in found[name].values()] for name in sorted(found)}

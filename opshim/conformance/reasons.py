@@ -138,7 +138,7 @@ def explain(outcome: Outcome, plan: Plan) -> str:
         and _among(outcome.dtype, known.dtypes)
         and _among(plan.emulate or plan.device or "", known.targets)
     ]
-    found = {}
+    found: dict[str, None] = {}
     for message in [failure.message for failure in outcome.failures] or [outcome.detail]:
         match = next((k for k in candidates if re.search(k.message, message)), None)
         if match is None:

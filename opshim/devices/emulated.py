@@ -166,7 +166,8 @@ def _host_kernel(op: Op, tensors: Tensors) -> Kernel:
             host = host.clone()  # It has no memory.
         storage = host.untyped_storage()
         held = tensors.storage(HostBlock(storage), storage.nbytes())
-        made = tensor_over(held, host.dtype, host.storage_offset(), host.shape, host.stride())
+        offset = int(host.storage_offset())
+        made = tensor_over(held, host.dtype, offset, host.shape, host.stride())
         return copy_lazy_bits(host, made)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:

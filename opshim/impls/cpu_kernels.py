@@ -32,6 +32,10 @@ _EQUIVALENTS: dict[str, Function] = {
     # Their `out=` kernels warn about the 0-d tensor that torch itself hands a backend.
     "aten::mse_loss": aten.mse_loss.default,
     "aten::smooth_l1_loss": aten.smooth_l1_loss.default,
+    # For a strided input, their `out=` kernels read the mean that they should write.
+    "aten::native_batch_norm": aten.native_batch_norm.default,
+    "aten::_native_batch_norm_legit": aten._native_batch_norm_legit.default,
+    "aten::_native_batch_norm_legit.no_stats": aten._native_batch_norm_legit.no_stats,
 }
 
 

@@ -60,7 +60,7 @@ def _set(tensor: Tensor, storage: Any, offset: int, size: Sequence[int], stride:
 def _set_to(tensor: Tensor, source: Tensor) -> Tensor:
     if not has_storage(source):
         raise Declined("this backend's tensors have no storage")
-    place = source.storage_offset(), source.shape, source.stride()
+    place = int(source.storage_offset()), source.shape, source.stride()
     return _set(tensor, source.untyped_storage(), *place)
 
 

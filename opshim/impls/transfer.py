@@ -43,7 +43,7 @@ def place_of(tensor: Tensor) -> tuple[object, ...]:
 
 
 def byte_range(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.storage_offset() * tensor.element_size()
+    start = int(tensor.storage_offset()) * tensor.element_size()
     return start, start + span(tensor) * tensor.element_size()
 
 

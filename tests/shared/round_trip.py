@@ -110,6 +110,15 @@ def test_batch_norm_updates_statistics_that_its_schema_does_not_mark(device, tra
     same_as_on_cpu(device, ["native_batch_norm"], lambda grid: program(grid).cpu())
 
 
+def test_batch_norm_into_out_tensors_is_right_for_a_strided_input(device):
+    x, settings = torch.randn(4, 6), (None, None, None, None, True, 0.1, 1e-5)
+    outs = [torch.empty(0, device=device) for _ in range(3)]
+    with forced("native_batch_norm"):
+        torch.native_batch_norm(x.to(device)[:, ::2], *settings, out=outs)
+    expected = torch.native_batch_norm(x[:, ::2], *settings)
+    torch.testing.assert_close([out.cpu() for out in outs], list(expected))
+
+
 def test_cpu_scalars_cpu_indices_and_optional_lists_mix_with_device_tensors(device):
     def program(grid):
         scaled = torch.atan2(grid, torch.tensor(2.0))

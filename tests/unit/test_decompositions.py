@@ -11,12 +11,12 @@ from opshim.conformance import exercises, reasons, samples, shadow
 from opshim.conformance.results import Plan
 from opshim.errors import Declined
 from opshim.impls import decompositions, variants
-from opshim.impls.decompositions import registry
+from opshim.impls.decompositions import borrowed, registry
 from tests.support import require
 
-# The CPU never calls these. tests/emulated/test_staying_on_device.py trains layers with them.
+# The CPU never calls these. They are tested below, or in emulated/test_staying_on_device.py.
 ONLY_ON_DEVICES = {
-    *exercises.cells(),
+    *exercises.without_cpu_kernel(),
     "aten::convolution_overrideable",
     "aten::convolution_backward_overrideable",
 }
@@ -50,6 +50,7 @@ def test_each_decomposition_is_reached_and_matches_the_cpu():
         exercises.run_all()
     assert not watcher.problems
     written = {name for name in registry.own() if lookup(name) and not has_kernel(name, IMPLICIT)}
+    written |= {op.name() for op in borrowed.listed() if has_kernel(op.name(), "CPU")}
     assert written - watcher.served - ONLY_ON_DEVICES == set()
 
 
@@ -125,6 +126,30 @@ def test_what_only_the_cpu_gets_right_or_refuses_is_left_to_it(name, args):
     for function in decompositions.find(lookup(f"aten::{name}")):
         with pytest.raises(Declined):
             function(*args)
+
+
+@pytest.mark.parametrize("name", ["std.correction", "var.correction"])
+def test_moments_of_very_large_very_small_and_offset_values(name):
+    x = torch.randn(5, 200) * torch.tensor([[1e30], [1e18], [1e-15], [1e-30], [1]])
+    x[4] += 1e6
+    op = lookup(f"aten::{name}")
+    found = decompositions.find(op)[0](x, [1])
+    torch.testing.assert_close(found, op(x.double(), [1]).float(), rtol=1.3e-6, atol=0)
+
+
+@pytest.mark.parametrize("shapes", [((4,), (4,)), ((4,), (2, 4, 3)), ((5, 1, 2, 4), (3, 4, 2))])
+def test_the_gradients_of_a_backends_own_matmul_and_linear(shapes):
+    a, b, weight, bias = (torch.randn(s, requires_grad=True) for s in (*shapes, (3, 4), (3,)))
+
+    def compare(name, result, leaves, arrange):
+        grad = torch.randn_like(result)
+        with torch.no_grad():
+            found = decompositions.find(lookup(name))[0](*arrange(grad), [True] * len(leaves))
+        torch.testing.assert_close(found, torch.autograd.grad(result, leaves, grad))
+
+    compare("aten::matmul_backward", a @ b, (a, b), lambda grad: (grad, a, b))
+    y = torch.nn.functional.linear(a, weight, bias)
+    compare("aten::linear_backward", y, (a, weight, bias), lambda grad: (a, grad, weight))
 
 
 def test_a_derived_out_form_leaves_overlap_to_the_cpu():

@@ -12,7 +12,7 @@ from typing import Any
 
 from opshim._torch import decomp
 from opshim._torch.arguments import tensors_in
-from opshim._torch.ops import Op
+from opshim._torch.ops import Op, overloads
 from opshim.impls.decompositions.common import INF, floating, need_all, real
 
 # A name without an overload covers all the functional ones.
@@ -52,6 +52,11 @@ _GATES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_FOR_FLOATS.split(), floating),
     **dict.fromkeys(_FOR_REAL_NUMBERS.split(), real),
 }
+
+
+def listed() -> list[Op]:
+    """The ops that this release of torch has a listed decomposition of."""
+    return [op for name in _GATES for op in overloads(f"aten::{name}") if find(op)]
 
 
 def find(op: Op) -> Callable[..., Any] | None:

@@ -35,7 +35,9 @@ def _vector(index: Tensor, low: int, high: int, types: Sequence[Any] = _INDEX_TY
     return index.reshape(-1).long()
 
 
-def _slices(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Any, ...]:
+def _slices(
+    x: Tensor, dim: int, index: Tensor, source: Tensor
+) -> tuple[Tensor, int, Tensor, Tensor]:
     """The arguments of an `index_*` op as those of the matching `scatter`."""
     need(x.dtype == source.dtype and x.dim() == source.dim(), "a source like the target")
     x, source, dim = torch.atleast_1d(x), torch.atleast_1d(source), wrap(dim, x.dim())

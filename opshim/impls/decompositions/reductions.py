@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from opshim.impls.decompositions.common import (
-    aten,
     floating,
     need,
     pick,
@@ -19,13 +18,13 @@ from opshim.impls.decompositions.common import (
 )
 from opshim.impls.decompositions.registry import decomposes
 
-Dims = Sequence[int] | None
+Dims = list[int] | None
 
 
 @decomposes("amin")
 @real
 def amin(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
-    return reverse_order(reverse_order(x).amax(dim, keepdim))
+    return reverse_order(reverse_order(x).amax(list(dim), keepdim))
 
 
 @decomposes("amax")
@@ -73,12 +72,20 @@ def sum_of_narrow_integers(
     return x.long().sum(dim, keepdim)
 
 
-@decomposes("var_mean.correction")
-@floating
-def var_mean(
-    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
+def _scale(x: Tensor, dims: list[int]) -> Tensor:
+    """A power of two that keeps the squares of `x` in range, as the CPU's wider sums do."""
+    one = x.new_ones(())
+    if not x.numel():
+        return one
+    size = x.abs().amax(dims, keepdim=True)
+    return pick(size > 1e15, 2.0**-70, pick(size < 1e-15, 2.0**70, one))
+
+
+def _moments(x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, ...]:
+    """The variance of `x * scale`, the mean of `x`, and that scale."""
     dims = reduced_dims(dim, x.dim())
+    scale = _scale(x, dims)
+    x = x * scale
     mean = x.mean(dims, keepdim=True)
     count = x.numel() // max(mean.numel(), 1)
     freedom = max(count - (1 if correction is None else correction), 0)
@@ -86,7 +93,26 @@ def var_mean(
     # The mean's own rounding error would count as spread when the data lie far from zero.
     deviation = deviation - deviation.mean(dims, keepdim=True)
     variance = (deviation * deviation).sum(dims, keepdim) / freedom
-    return variance, mean.reshape(variance.shape)
+    scale = scale.expand_as(mean)
+    return variance, (mean / scale).reshape(variance.shape), scale.reshape(variance.shape)
+
+
+@decomposes("var_mean.correction")
+@floating
+def var_mean(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    variance, mean, scale = _moments(x, dim, correction, keepdim)
+    return variance / scale / scale, mean
+
+
+@decomposes("std_mean.correction")
+@floating
+def std_mean(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    variance, mean, scale = _moments(x, dim, correction, keepdim)
+    return variance.sqrt() / scale, mean
 
 
 @decomposes("var.correction")
@@ -95,16 +121,8 @@ def var(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
 
 
 @decomposes("std.correction")
-@floating
 def std(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
-    return aten.var.correction(x, dim, **options).sqrt()
-
-
-@decomposes("std_mean.correction")
-@floating
-def std_mean(x: Tensor, dim: Dims = None, **options: Any) -> tuple[Tensor, Tensor]:
-    variance, mean = var_mean(x, dim, **options)
-    return variance.sqrt(), mean
+    return std_mean(x, dim, **options)[0]
 
 
 @decomposes("norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
