@@ -12,6 +12,7 @@ from opshim.training import (
     device_module,
     exits,
     generators,
+    hub_kernels,
     mixed_precision,
     moving,
 )
@@ -37,3 +38,4 @@ def install(stack: ExitStack, router: Any) -> None:
         generators.install(stack, router)
         mixed_precision.install(stack, backend)
         conveniences.install(stack, backend)
+        hub_kernels.install(stack, backend.device_type)
