@@ -30,7 +30,7 @@ def shared_platform(device: torch.device | None) -> str | None:
     """The OpenCL platform of such a backend's device. None if the kernels cannot run there."""
     from opshim.impls.opencl import foreign
 
-    return device and foreign.platform_of(device)
+    return None if device is None else foreign.platform_of(device)
 
 
 def fused(op: Op) -> Callable[..., Any] | None:
