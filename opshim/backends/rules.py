@@ -231,13 +231,7 @@ class Fault:
 
     @classmethod
     def from_dict(cls, data: Any) -> Fault:
-        values = checked("a fault", data, _FAULT_KINDS)
-        if "op" not in values or "status" not in values:
-            raise InputError("a fault needs an 'op' and a 'status'")
-        what = f"the fault of {values['op']}"
-        _refuse_unknown(what, data, _FAULT_KINDS)
-        values["when"] = tuple(Condition.from_dict(item, what) for item in values.get("when", ()))
-        return cls(**values)
+        return cls(**_rule_values("fault", data, _FAULT_KINDS, "status", "a 'status'"))
 
 
 _SLOW_KINDS: dict[str, tuple[Check, str]] = {
@@ -266,13 +260,19 @@ class Slow:
 
     @classmethod
     def from_dict(cls, data: Any) -> Slow:
-        values = checked("a slow kernel", data, _SLOW_KINDS)
-        if "op" not in values or "platforms" not in values:
-            raise InputError("a slow kernel needs an 'op' and 'platforms'")
-        what = f"the slow kernel {values['op']}"
-        _refuse_unknown(what, data, _SLOW_KINDS)
-        values["when"] = tuple(Condition.from_dict(item, what) for item in values.get("when", ()))
-        return cls(**values)
+        return cls(**_rule_values("slow kernel", data, _SLOW_KINDS, "platforms", "'platforms'"))
+
+
+def _rule_values(
+    noun: str, data: Any, kinds: Mapping[str, tuple[Check, str]], needed: str, wording: str
+) -> dict[str, Any]:
+    values = checked(f"a {noun}", data, kinds)
+    if "op" not in values or needed not in values:
+        raise InputError(f"a {noun} needs an 'op' and {wording}")
+    what = f"the {noun} of {values['op']}"
+    _refuse_unknown(what, data, kinds)
+    values["when"] = tuple(Condition.from_dict(item, what) for item in values.get("when", ()))
+    return values
 
 
 def _within(version: str | None, specifier: str) -> bool:
