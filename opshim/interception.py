@@ -40,6 +40,7 @@ class _Interception:
         stack.callback(self._kernels.remove)
         for name in backend.missing():
             self._fill(name)
+        mode_faults.correct_on(self._kernels, backend.key)
         router = cast(Router, scopes.CurrentRouter(backend))
         training.install(stack, router)
         distributed.install(stack, router)
@@ -96,6 +97,9 @@ class _Interception:
                 return result
             route = router.forced_route(op)
             gap = _MISSING if route is None else Gap("missing", "forced", route)
+            fault = router.fault_for(op, args, kwargs) if route is None else None
+            if fault is not None and {*fault.avoid} - {"native"}:
+                gap = Gap(fault.status, fault.reason, avoid=fault.avoid)  # A route's own fault.
             return router.serve(op, with_tensors_for_numbers(op, args), kwargs, gap)
 
         backend.filled.add(name)

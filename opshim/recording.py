@@ -20,6 +20,7 @@ LOCATED_CALLS = 32
 _LOCATED_BACKWARD_CALLS = 1024
 _MOST_EXAMPLES = 5
 _MOST_NOTES = 50
+_MOST_PLACES = 8192
 
 
 class Tally:
@@ -107,7 +108,8 @@ class Recorder:
     def locate_node(self) -> None:
         """Note where the newest autograd node was made, for the gaps in its backward."""
         number = next_node_number() - 1
-        if number not in self._node_places and graph_task() == -1:
+        has_room = len(self._node_places) < _MOST_PLACES
+        if has_room and number not in self._node_places and graph_task() == -1:
             self._node_places[number] = place()
 
     def note(self, text: str) -> None:

@@ -46,8 +46,10 @@ def class_like(original: type, construct: Callable[..., Any]) -> type:
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, original) if cls is twin else super().__instancecheck__(value)
 
+    # Pickle looks a class up by its module, and the twin stands in `torch`, not in `torch._C`.
+    members = {"__module__": original.__module__.removesuffix("._C")}
     try:
-        twin = Meta(original.__name__, (original,), {"__module__": original.__module__})
+        twin = Meta(original.__name__, (original,), members)
     except TypeError:  # A C type that cannot be subclassed.
-        twin = Meta(original.__name__, (), {"__module__": original.__module__})
+        twin = Meta(original.__name__, (), members)
     return twin

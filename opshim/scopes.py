@@ -23,6 +23,13 @@ class Scope:
         router = self._routers.get(backend)
         return router or self._routers.setdefault(backend, Router(backend, self.options))
 
+    def resume(self, earlier: "Scope") -> None:
+        """Take over a closed scope's routers, so that nothing is verified or tried twice."""
+        if earlier.options == self.options:
+            self._routers, earlier._routers = earlier._routers, {}
+            for router in self._routers.values():
+                router.count_afresh()
+
     def recorders(self) -> list[Recorder]:
         """Its own, and those of the patches that are open inside it."""
         own = [router.recorder for router in list(self._routers.values())]
@@ -49,8 +56,10 @@ def innermost() -> Scope | None:
     return scopes[-1] if scopes else None
 
 
-def open_scope(options: Options) -> Scope:
+def open_scope(options: Options, earlier: Scope | None) -> Scope:
     scope = Scope(options, innermost())
+    if earlier is not None:
+        scope.resume(earlier)
     if scope.parent is not None:
         scope.parent.children.append(scope)
     _mine.scopes.append(scope)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import wraps
 from time import perf_counter
 from types import TracebackType
-from typing import Any, TypeVar, cast, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from opshim import interception, options, scopes
 from opshim.backends import live
@@ -26,14 +26,37 @@ from opshim.tracing import Tracer
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Thread(threading.local):
+class _Stay(NamedTuple):
+    session: "Session"
+    traced: bool
+    undo: ExitStack
+
+
+class _Thread:
+    """One thread's open stays. They share its tracer, and need not end in order."""
+
     def __init__(self) -> None:
+        self.stays: list[_Stay] = []
         self.tracer: Tracer | None = None
-        #: Each open stay's session, and what undoes it.
-        self.stays: list[tuple[Session, ExitStack]] = []
+        self._tracing = ExitStack()
+
+    def settle(self) -> None:
+        """Start or stop tracing, as the stays require. Only the thread itself can."""
+        if not any(stay.traced for stay in self.stays):
+            self.tracer = None
+            self._tracing.close()
+        elif self.tracer is None:
+            tracer = self.tracer = self._tracing.enter_context(Tracer(scopes.of_this_thread()))
+            live.listeners.append(tracer.forget)
+            self._tracing.callback(live.listeners.remove, tracer.forget)
 
 
-_thread = _Thread()
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.thread = _Thread()
+
+
+_local = _Local()
 
 
 class Session:
@@ -46,6 +69,9 @@ class Session:
         self._path = None if isinstance(report, bool) else path_for_rank(os.path.abspath(report))
         self._finished: dict[live.Backend, Recorder] = {}
         self._open: dict[scopes.Scope, float] = {}
+        #: The thread of each open stay.
+        self._threads: list[_Thread] = []
+        self._closed: scopes.Scope | None = None
         self._seconds = 0.0
         self._error: str | None = None
         self._printed: set[tuple[str, str, str]] = set()
@@ -64,6 +90,10 @@ class Session:
                 sums.setdefault(key, Recorder(backend)).absorb(recorder)
         facts = {"traced": self._options.trace, "seconds": seconds, "error": self._error}
         found = [recorder.report(**facts) for recorder in sums.values()]
+        # A run that avoids a saved fault cannot find it again, and may save over that very file.
+        given = [fault.to_dict() for fault in self._options.added_faults]
+        for report in found:
+            report.faults.extend(fault for fault in given if fault not in report.faults)
         if not found:
             nothing = {"name": "cpu", "emulated": False}
             return [Report(nothing, environment=environment(), **facts)]  # type: ignore[arg-type]
@@ -89,11 +119,11 @@ class Session:
     def __enter__(self) -> "Session":
         if self._path is not None:
             check_writable(self._path)  # Now, and not after hours of training.
-        with ExitStack() as stack:
-            scope = stack.enter_context(self._scope())
-            if scope.options.trace and _thread.tracer is None:
-                stack.enter_context(_tracing())
-            _thread.stays.append((self, stack.pop_all()))
+        thread, undo = _local.thread, ExitStack()
+        scope = undo.enter_context(self._scope(thread))
+        thread.stays.append(_Stay(self, scope.options.trace, undo))
+        self._threads.append(thread)
+        thread.settle()
         return self
 
     def __exit__(
@@ -102,25 +132,30 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        stays = _thread.stays
-        stay = next(stay for stay in reversed(stays) if stay[0] is self)
+        # A generator may end on another thread than it began on.
+        thread = _local.thread if _local.thread in self._threads else self._threads[-1]
+        self._threads.remove(thread)
+        stays = thread.stays
+        stay = next(stay for stay in reversed(stays) if stay.session is self)
         stays.remove(stay)
-        stay[1].close()
+        with stay.undo:
+            _local.thread.settle()
         failed = isinstance(error, Exception)
         self._error = f"{type(error).__name__}: {message_of(error)}" if failed and error else None
         if self._path is not None:
             self._save(self._path, quietly=error is not None)
-        elif self._prints and not any(session._prints for session, _ in stays):
+        elif self._prints and not any(stay.session._prints for stay in stays):
             self._print()
 
     @contextmanager
-    def _scope(self) -> Iterator[scopes.Scope]:
+    def _scope(self, thread: _Thread) -> Iterator[scopes.Scope]:
         mine = scopes.of_this_thread()
         with interception.lock:
-            scope = scopes.open_scope(self._options)
+            scope = scopes.open_scope(self._options, self._closed)
+            self._closed = None
             self._open[scope] = perf_counter()
         try:
-            _changed()
+            _changed(thread)
             yield scope
         finally:
             with interception.lock:
@@ -131,7 +166,8 @@ class Session:
                         self._finished.setdefault(backend, Recorder(backend)).absorb(recorder)
                 del self._open[scope]
                 scopes.close_scope(scope, mine)
-            _changed()
+                self._closed = scope
+            _changed(thread)
 
     def _save(self, path: str, quietly: bool) -> None:
         report = self.report
@@ -179,26 +215,16 @@ class Session:
 @atexit.register
 def _leave_open_blocks() -> None:
     """End a patch that was entered for good, so that it reports, and before torch shuts down."""
-    while _thread.stays:
-        _thread.stays[-1][0].__exit__(None, None, None)
+    thread = _local.thread
+    while thread.stays:
+        thread.stays[-1].session.__exit__(None, None, None)
+    thread.settle()
 
 
-def _changed() -> None:
-    if _thread.tracer is not None:
-        _thread.tracer.forget()
+def _changed(thread: _Thread) -> None:
+    if thread.tracer is not None:
+        thread.tracer.forget()
     interception.synchronise()
-
-
-@contextmanager
-def _tracing() -> Iterator[None]:
-    tracer = _thread.tracer = Tracer(scopes.of_this_thread())
-    live.listeners.append(tracer.forget)
-    try:
-        with tracer:
-            yield
-    finally:
-        live.listeners.remove(tracer.forget)
-        _thread.tracer = None
 
 
 @overload

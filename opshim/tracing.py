@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opshim import interception
 from opshim._torch.arguments import accelerator_in
+from opshim._torch.dispatcher import IMPLICIT, composite_kernel, has_kernel
 from opshim._torch.modes import Mode, count_versions, honour_lazy_bits
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -21,7 +22,7 @@ from opshim.whereabouts import with_phase
 class _Watch:
     """All that the mode needs for one op on one device, so that a call costs one look-up."""
 
-    __slots__ = ("history", "looks", "rescue", "router", "tally", "verify")
+    __slots__ = ("history", "looks", "parts", "rescue", "router", "tally", "verify")
 
     def __init__(self, op: Op, router: Router) -> None:
         self.router = router
@@ -30,6 +31,11 @@ class _Watch:
         self.rescue = partial(router.rescuer.call, op, self.history, op)
         self.verify = router.verifier.call if router.options.verify else None
         self.looks = LOCATED_CALLS
+        # In inference mode `reshape`, `to` and the like arrive whole. They count as views, which
+        # are neither rescued nor verified, yet they may copy. So their parts are traced instead.
+        may_copy = describe(op).is_view and has_kernel(op.name(), IMPLICIT)
+        is_taken = has_kernel(op.name(), router.backend.key)
+        self.parts = composite_kernel(op) if may_copy and not is_taken else None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return self.rescue(args, kwargs)
@@ -49,7 +55,7 @@ class Tracer(Mode):
 
     def _watch(self, op: Op, device: torch.device) -> _Watch | None:
         backend = interception.backend_for(device)
-        if backend is None or not self._scopes:
+        if backend is None or not self._scopes or not isinstance(op, Op):
             return None
         # Keyed by id, since an op's own hash runs in Python. Torch keeps its ops for good.
         watch = self._watches[id(op), device] = _Watch(op, self._scopes[-1].router(backend))
@@ -67,7 +73,7 @@ class Tracer(Mode):
         else:
             if isinstance(first, list):
                 # Only for writes: it would also make the result of `stack` a view to autograd.
-                if describe(op).written:
+                if isinstance(op, Op) and describe(op).written:
                     count_versions()
             elif type(first) is complex and op is torch.ops.aten._conj.default:
                 # Torch 2.4 hands this number over in the backward of `z * 1j`, then refuses it.
@@ -78,6 +84,9 @@ class Tracer(Mode):
         watch = self._watches.get((id(op), device)) or self._watch(op, device)
         if watch is None:
             return op(*args, **kwargs)
+        if watch.parts is not None:
+            with self:
+                return watch.parts(*args, **kwargs)
         if watch.looks:
             watch.looks -= 1
             watch.router.recorder.locate_node()

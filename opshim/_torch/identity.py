@@ -84,7 +84,7 @@ def wrap_conversions(stack: ExitStack, convert: Callable[[Conversion, Tensor], T
 
 
 def _convert_lazy(conversion: Conversion, tensor: Tensor) -> Tensor:
-    """A lazy module's tensor would refuse to tell a Python kernel its shape, so a plain one goes."""
+    """A lazy module's tensor would not tell a Python kernel its shape, so send a plain one."""
     with without_subclasses():
         plain = tensor.detach()
     converted = conversion(plain)
@@ -105,3 +105,12 @@ def wrap_data_setter(stack: ExitStack, take_over: Callable[[Tensor, Any], bool])
             descriptor.__set__(tensor, value)
 
     replace(stack, Tensor, "data", property(descriptor.__get__, setter))
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often its memory has been written. An inference tensor keeps no count."""
+    return None if tensor.is_inference() else tensor._version

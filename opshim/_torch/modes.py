@@ -49,6 +49,9 @@ without_autograd_or_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _ABOVE
 
 
 class Mode(TorchDispatchMode):
+    # Else `torch.cond` and its like refuse to run, on the CPU too.
+    supports_higher_order_operators = True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # True would import dynamo at the first op, which takes longer than importing torch.

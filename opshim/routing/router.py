@@ -73,6 +73,11 @@ class Router:
         #: By name, for the missing ops that can only ever take the CPU route.
         self.shortcuts: dict[str, shortcut.Shortcut] = {}
 
+    def count_afresh(self) -> None:
+        """Start on a new recorder, and keep what has been learned about the backend."""
+        self.recorder = Recorder(self.backend)
+        self.shortcuts = {}
+
     @cached_property
     def rescuer(self) -> "Rescuer":
         from opshim.routing.rescue import Rescuer

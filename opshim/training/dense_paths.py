@@ -1,4 +1,4 @@
-"""Steering torch away from sparse gradients and nested tensors, on a device that has neither."""
+"""Steering torch away from sparse gradients, nested tensors and layouts that a device lacks."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -13,6 +13,11 @@ from opshim.training.stranded import Host
 aten = torch.ops.aten
 
 
+def _on_contiguous_input(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Torch hands an out-of-tree backend channels-last input, which its own composite refuses."""
+    return native(args[0].contiguous(), *args[1:], **kwargs)
+
+
 def install(stack: ExitStack, host: Host) -> None:
     kernels, backend = Kernels(), host.router.backend
     stack.callback(kernels.remove)
@@ -21,6 +26,8 @@ def install(stack: ExitStack, host: Host) -> None:
         kernels.override(
             "aten::_nested_tensor_from_mask_left_aligned", backend.key, lambda *_: False
         )
+    if not has_kernel(aten.native_group_norm.default.name(), backend.key):
+        kernels.intercept(aten.native_group_norm.default, backend.key, _on_contiguous_input)
     if not host.limits.sparse:
         return
 

@@ -34,6 +34,13 @@ class Limits:
         # These limits are known faults, which the user may have switched off.
         return "" if self._router.options.faults is False else refused
 
+    def example(self, objection: str) -> Tensor:
+        """A small CPU tensor that meets this objection."""
+        dtype = getattr(torch, objection, None)
+        rank = self.max_rank + 1 if self.max_rank and objection.endswith("dimensions") else 1
+        made = torch.zeros([1] * rank, dtype=dtype, device="cpu")
+        return made.to_sparse() if objection == "sparse tensors" else made
+
     def objection_to(self, tensor: Tensor) -> str:
         return self.objection(self.lowered(tensor.dtype), tensor.dim(), tensor.layout)
 

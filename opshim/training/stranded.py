@@ -22,6 +22,7 @@ from opshim.errors import UnsupportedOpError
 from opshim.routing.state import state
 from opshim.training.calls import Call
 from opshim.training.limits import Limits
+from opshim.training.mirrors import Mirror, mirrors_of
 
 _CPU = torch.device("cpu")
 _hosts: dict[str, "Host"] = {}
@@ -124,6 +125,9 @@ class Host:
                 return self._mark_all(call.run_as_it_is(), home)
             stranded = [tensor for tensor in call.tensors if isinstance(tensor, Stranded)]
             objection = next(filter(None, map(self.limits.objection_to, stranded)), "")
+            for mirror, view in mirrors_of(stranded):
+                if copied := mirror.refresh(view):
+                    self.report("aten::copy_", objection, copied)
             written = any(isinstance(tensor, Stranded) for tensor in call.written)
             if objection or written or not any(map(self._is_on_device, call.tensors)):
                 return self._run(call, home, objection)
@@ -144,7 +148,16 @@ class Host:
         if "cpu" not in self.router.options.routes:
             self.router.recorder.add(name, status, "none", reason=reason)
             raise UnsupportedOpError(f"{name}: {reason}, and the cpu route is not allowed")
-        self.router.recorder.add(name, status, "cpu", copied, seconds, reason)
+        tally = self.router.recorder.add(name, status, "cpu", copied, seconds, reason)
+        if objection and not tally.reproduction:
+            from opshim.reproduction import reproduce
+
+            # The gap is the tensor, whichever op meets it.
+            backend, example = self.router.backend, self.limits.example(objection)
+            move = torch.ops.aten._to_copy.default
+            tally.reproduction = reproduce(
+                move, [example], {"device": backend.device}, backend, "failed"
+            )
 
     def _run(self, call: Call, home: torch.device, objection: str) -> Any:
         started = time.perf_counter()
@@ -173,6 +186,12 @@ class Host:
             if tensor.shape != host.shape:
                 tensor.resize_(host.shape)
             tensor.copy_(host.to(tensor.device))
+        for mirror, view in mirrors_of(call.written):
+            self.report("aten::copy_", objection, mirror.write_back(view))
+        viewed = set().union(*(memory_ids(t) for t in made if self.limits.objection_to(t)))
+        for tensor, host in copies.values():
+            if host.numel() and memory_ids(host) & viewed and not call.moves:
+                Mirror(tensor, host)
 
         def settle(tensor: Tensor) -> Tensor:
             if id(tensor) in given or leaves or not tensor.is_cpu:

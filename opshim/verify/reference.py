@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -107,8 +107,20 @@ class Reference:
     def difference(self, result: Any) -> str | None:
         """What is wrong with the device's `result` and the state of the arguments, if anything."""
         actual = self._effects(result, self.args, self.kwargs)
+        shares = self._shares(actual, (*self.args, *self.kwargs.values()))
         actual = [read(value) if isinstance(value, Tensor) else value for value in actual]
-        return self._wrong_result(actual) or self._stray_write()
+        found = self._wrong_result(actual) or self._stray_write()
+        if not found and shares and not self._shares(self._expected, self._before.values()):
+            return "its result shares memory with an input, where the CPU's is a new tensor"
+        return found
+
+    def _shares(self, effects: list[Any], inputs: Iterable[Any]) -> bool:
+        """Whether an op that writes nothing returns an input's memory as its first result."""
+        first = effects[0] if effects and not self._written else None
+        if not isinstance(first, Tensor) or first.layout is not torch.strided or not first.numel():
+            return False
+        dense = (tensor for tensor in tensors_in(inputs) if tensor.layout is torch.strided)
+        return memory_id(first) in map(memory_id, dense)
 
     def is_telling(self) -> bool:
         """Whether agreement means much. Many wrong kernels are right on a tensor of zeros."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._torch.arguments import memory_id, tensors_in
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 
@@ -16,14 +17,19 @@ _NOTABLE = frozenset({-2, -1, -0.5, 0, 0.5, 1, 2, 3, float("inf"), -float("inf")
 
 
 def signature(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
-    """A hash of the op, its tensors' shapes, dtypes and layouts, and its options."""
+    """A hash of the op, its tensors' shapes, dtypes, layouts and aliasing, and its options."""
     schema = describe(op)
     given = schema.bind(args, kwargs)
     parts = (
         _part(given.get(a.name), "number" in a.type or "Tensor" in a.type or "float" in a.type)
         for a in schema.arguments
     )
-    return hash((op, *parts))
+    if not schema.written:
+        return hash((op, *parts))
+    # A kernel that is right on separate tensors may overwrite an input that is also its `out=`.
+    memories = [memory_id(t) for t in tensors_in(given.values()) if t.layout is torch.strided]
+    first: dict[int, int] = {}
+    return hash((op, *parts, *(first.setdefault(memory, len(first)) for memory in memories)))
 
 
 def _part(value: Any, is_data: bool) -> Any:

@@ -1,5 +1,6 @@
 """patch() end to end: models that fail without it train like the CPU with it."""
 
+import asyncio
 import json
 import threading
 
@@ -285,3 +286,49 @@ def test_the_report_stays_small_however_many_shapes_it_sees(device):
 def test_bad_keywords_are_refused_before_the_block_runs(keywords, message):
     with pytest.raises(opshim.InputError, match=message), opshim.patch(**keywords):
         pytest.fail("the block ran")
+
+
+def test_a_task_stays_traced_when_an_earlier_one_leaves_its_patch(device):
+    async def task(pauses):
+        with opshim.patch(report=False) as session:
+            for _ in range(pauses):
+                await asyncio.sleep(0)
+            torch.ones(2).to(device).neg()
+        return session.report
+
+    async def both():
+        return await asyncio.gather(task(1), task(3))
+
+    assert rows(asyncio.run(both())[1], op="aten::neg", status="native")
+
+
+def test_a_decorated_generator_can_end_on_another_thread(device):
+    before, values = registered("PrivateUse1"), []
+
+    @opshim.patch(report=False)
+    def stream():
+        for _ in range(2):
+            yield torch.zeros(1).to(device).erfinv().item()
+
+    items = stream()
+    first = threading.Thread(target=lambda: values.append(next(items)))
+    first.start()
+    first.join()
+    assert [*values, *items] == [0, 0]
+    assert registered("PrivateUse1") == before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_higher_order_op_runs_under_the_mode(device):
+    x = torch.rand(3)
+    with opshim.patch(report=False):
+        for y in (x, x.to(device)):
+            result = torch.cond(y.sum() > 0, lambda t: t.erfinv(), lambda t: t.neg(), (y,))
+            assert_close(result.cpu(), x.erfinv())
+
+
+def test_group_norm_takes_channels_last_input_where_torch_composes_it():
+    device, norm = opshim.emulate("bare"), nn.functional.group_norm
+    x = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    with opshim.patch(report=False, trace=False):
+        assert_close(norm(x.to(device), 2).cpu(), norm(x, 2))

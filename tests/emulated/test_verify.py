@@ -333,3 +333,49 @@ def test_what_is_remembered_does_not_grow_with_the_shapes(device, plant, monkeyp
         router = opshim.scopes.router_for(opshim.backends.live.backend_of(device))
         assert len(router.verifier._checks_left) <= 50
     assert sizes[1] < sizes[0] * 1.02
+
+
+def test_an_out_that_is_also_an_input_is_checked_anew(device, plant):
+    def add(first, second, *, alpha=1, out):
+        return out.copy_(second).copy_(out.cpu() * alpha + first.cpu())
+
+    plant("aten::add.out", add, raw=True)
+    x, y, z = (torch.full((3,), value).to(device) for value in (1.0, 2.0, 0.0))
+    with verified():
+        assert torch.add(x, y, out=z).tolist() == torch.add(x, y, out=x).tolist() == [3, 3, 3]
+
+
+def test_a_result_that_is_its_input(device, plant):
+    plant("aten::abs", torch.Tensor.detach, raw=True)
+    x = torch.ones(3).to(device)
+    with verified() as session:
+        x.abs().add_(1)
+    assert x.tolist() == [1, 1, 1]
+    assert "shares memory" in wrong(session)["aten::abs"].reason
+
+
+def test_the_copy_inside_a_reshape_in_inference_mode(device, plant):
+    plant("aten::clone", lambda x, memory_format=None: x.contiguous() + 1)
+    x = torch.randn(3, 4)
+    with verified() as session, torch.inference_mode():
+        torch.testing.assert_close(x.to(device).T.reshape(-1).cpu(), x.T.reshape(-1))
+    assert "aten::clone" in wrong(session)
+
+
+def test_a_saved_fault_of_a_route_holds_in_each_later_run(monkeypatch, tmp_path):
+    device = opshim.emulate("directml", without=["aten::flip"])
+    find, fakes = decompositions.find, {aten.flip.default: [lambda x, dims: x.neg()]}
+    monkeypatch.setattr(decompositions, "find", lambda op: fakes.get(op) or find(op))
+    x, path = torch.rand(4), tmp_path / "faults.json"
+    for options in ({"verify": True}, {"faults": path}, {"faults": path, "trace": False}):
+        with opshim.patch(report=path, **options):
+            torch.testing.assert_close(x.to(device).flip(0).cpu(), x.flip(0))
+
+
+def test_a_session_that_is_entered_again_keeps_what_it_learned(device, plant):
+    calls, session, x = [], verified(), torch.randn(3)
+    plant("aten::tanh", lambda x: calls.append(1) or x + 1)
+    for _ in range(3):
+        with session:
+            torch.testing.assert_close(x.to(device).tanh().cpu(), x.tanh())
+    assert (len(calls), wrong(session)["aten::tanh"].calls) == (1, 3)

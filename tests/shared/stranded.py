@@ -179,3 +179,26 @@ def test_verify_raises_no_false_alarm(device):
         for name in ("stft", "double", "factory", "like", "numpy"):
             DETOURS[name](x).sum().backward()
     assert not rows(session.report, status="wrong")
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_complex_view_and_its_base_see_each_others_writes(device, patched, mode):
+    values = torch.randn(2, 3, 2)
+
+    def run(where):
+        weight = values.clone().to(where).requires_grad_(torch.is_grad_enabled())
+        base = weight * 2
+        view = torch.view_as_complex(base)
+        view[0].mul_(2j)
+        base.add_(1)
+        loss = view.abs().sum() + base.sum()
+        return base, loss, *(torch.autograd.grad(loss, weight) if loss.requires_grad else ())
+
+    with mode():
+        for got, expected in zip(run(device), run("cpu"), strict=True):
+            close(got, expected)
+
+
+def test_each_row_has_a_reproduction_of_what_cannot_be_held(device, patched):
+    torch.fft.rfft(torch.ones(4).to(device)).abs()
+    assert "complex64" in rows(patched.report, op="aten::abs")[0].reproduction

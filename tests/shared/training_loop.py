@@ -236,6 +236,14 @@ def test_printing(device, patched):
     assert not any("float64" in row.reason for row in patched.report.ops)
 
 
+def test_a_tensor_subclass_keeps_its_class(device, patched):
+    class Image(torch.Tensor):
+        pass
+
+    got = (torch.ones(2).as_subclass(Image) * 2).to(device) + 1
+    assert (type(got), got.device, got.tolist()) == (Image, device, [3, 3])
+
+
 def test_legacy_new(device, patched):
     x = torch.ones(3, dtype=torch.int64).to(device)
     for args in ((), (2, 3), ([1, 2],), (torch.Size([2]),), (x,)):
@@ -403,3 +411,21 @@ def test_the_block_leaves_torch_as_it_was(device):
     with opshim.patch(report=False):
         assert snapshot() != before
     assert snapshot() == before
+
+
+def test_ctc_loss_takes_its_lengths_on_the_cpu(device, patched):
+    scores, targets = torch.randn(5, 2, 4), torch.tensor([[1, 2], [3, 1]])
+
+    def run(where):
+        x = scores.clone().to(where).requires_grad_()
+        lengths = torch.tensor([5, 4]), torch.tensor([2, 1])
+        loss = F.ctc_loss(x.log_softmax(2), targets.to(where), *lengths)
+        return loss, *torch.autograd.grad(loss, x)
+
+    for got, expected in zip(run(device), run("cpu"), strict=True):
+        close(got, expected)
+
+
+def test_a_cpu_generator_can_be_pickled(device, patched):
+    generator = torch.Generator().manual_seed(3)
+    assert torch.equal(pickle.loads(pickle.dumps(generator)).get_state(), generator.get_state())

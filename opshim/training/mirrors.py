@@ -1,0 +1,56 @@
+"""Keeping a view that had to leave the device in step with the tensor that it views.
+
+`view_as_complex(x)` on a device without complex numbers is a view of a host copy of `x`. That copy
+is a mirror: it is refreshed before it is read, and written back after it is written.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import has_storage
+from opshim._torch.identity import base_of, version_of
+
+
+class Mirror:
+    """It hangs on the copy's storage, so it must not hold the copy: neither would be freed."""
+
+    def __init__(self, origin: Tensor, host: Tensor) -> None:
+        self._origin, self._strides = origin, host.stride()
+        self._version = version_of(origin)
+        vars(host.untyped_storage())["mirror"] = self
+
+    def refresh(self, view: Tensor) -> int:
+        """Bring in what was written on the device. Returns the bytes copied."""
+        if self._version is not None and self._version == version_of(self._origin):
+            return 0
+        host = self._host(view)
+        return self._copy(host, self._origin, host.requires_grad)
+
+    def write_back(self, view: Tensor) -> int:
+        host = self._host(view)
+        return self._copy(self._origin, host, host.requires_grad)
+
+    def _copy(self, target: Tensor, source: Tensor, differentiable: bool) -> int:
+        with torch.inference_mode(target.is_inference()), torch.set_grad_enabled(differentiable):
+            target.copy_(source.to(target.device))
+        self._version = version_of(self._origin)
+        return source.nbytes
+
+    def _host(self, view: Tensor) -> Tensor:
+        """The whole copy. Only as the view's own base does it carry gradients."""
+        base, origin = base_of(view), self._origin
+        is_whole = base is not None and (base.dtype, base.shape) == (origin.dtype, origin.shape)
+        if base is not None and is_whole and torch.is_grad_enabled():
+            return base
+        host = torch.empty(0, dtype=origin.dtype, device="cpu")
+        return host.set_(view.untyped_storage(), 0, origin.shape, self._strides)
+
+
+def mirrors_of(tensors: Iterable[Tensor]) -> Iterator[tuple[Mirror, Tensor]]:
+    for tensor in tensors:
+        if tensor.is_cpu and has_storage(tensor):
+            mirror = vars(tensor.untyped_storage()).get("mirror")
+            if mirror is not None:
+                yield mirror, tensor
