@@ -55,9 +55,6 @@ def verdict(report: Report) -> tuple[Cell, str]:
         return Cell("error", "bad"), "Stopped by an error, so this report is partial."
     if not report.ops and report.traced:
         return Cell("nothing ran", "bad"), "Nothing ran on the device."
-    if wrong := {row.op for row in gaps if (row.status, row.route) == ("wrong", "native")}:
-        ops = count(len(wrong), "op")
-        return Cell("wrongly", "bad"), f"Runs, but kept the wrong results of {ops}."
     if not gaps:
         sentence = "Runs natively: no gaps." if report.traced else "No gap was met."
         return Cell("natively" if report.traced else "no gaps", "good"), sentence

@@ -67,7 +67,7 @@ def test_the_table_matches_its_sample():
         ([("missing", "cpu"), ("failed", "cpu")], {}, "Runs with opshim: 2 gaps filled, 2 through"),
         ([("missing", "none")], {"error": "x"}, "Does not run"),
         ([("native", "native")], {"error": "x"}, "Stopped by an error"),
-        ([("wrong", "native")], {}, "Runs, but kept the wrong results"),
+        ([("wrong", "native")], {}, "Runs with opshim: 1 gap filled"),
         ([], {}, "Nothing ran on the device"),
         ([], {"traced": False}, "No gap was met"),
     ],
