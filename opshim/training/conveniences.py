@@ -38,6 +38,13 @@ def install(stack: ExitStack, backend: Backend) -> None:
         made = original(torch.empty(0, dtype=tensor.dtype, device="cpu"), *args, **kwargs)
         return made.to(tensor.device)
 
+    if torch.__version__ < "2.10":
+        # Under a dispatch mode, old releases fail in every op on a tensor of a subclass.
+        @around(stack, Tensor, "as_subclass")
+        def as_subclass(original: Any, tensor: Tensor, cls: type) -> Tensor:
+            with without_modes():
+                return original(tensor, cls)
+
     @cache
     def inference_mode_is_broken() -> bool:
         if backend.is_embedded:

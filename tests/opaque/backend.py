@@ -34,8 +34,7 @@ def build():
     library = Path(tempfile.gettempdir()) / f"opshim-opaque-{digest.hexdigest()[:16]}.so"
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}")
-        standard = "c++17" if torch.__version__ < "2.10" else "c++20"
-        flags = [f"-std={standard}", "-O0", "-shared", "-fPIC", f"-I{root / 'include'}"]
+        flags = ["-std=c++17", "-O0", "-shared", "-fPIC", f"-I{root / 'include'}"]
         flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
         links = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
         compiler = os.environ.get("CXX", "c++")
