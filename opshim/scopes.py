@@ -14,7 +14,7 @@ class Scope:
     """One stay inside `with patch():`."""
 
     def __init__(self, options: Options, parent: "Scope | None") -> None:
-        self.options = options if parent is None else options.inside(parent.options)
+        self.options: Options = options if parent is None else options.inside(parent.options)
         self.parent = parent
         self.children: list[Scope] = []
         self._routers: dict[Backend, Router] = {}

@@ -204,7 +204,7 @@ def _uncover(name: str, key: str) -> None:
     else:
         return
     namespace, _, rest = name.partition("::")
-    library = torch._C._dispatch_library("IMPL", namespace, "")
+    library: Any = torch._C._dispatch_library("IMPL", namespace, "")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         library.impl(rest, key, kernel, with_keyset)

@@ -77,7 +77,7 @@ def describe(op: Op) -> Schema:
     for argument in schema.arguments:
         alias = argument.alias_info
         marked = alias is not None and alias.is_write
-        if marked:
+        if alias is not None and marked:
             owners[frozenset(alias.before_set)] = argument.name
         arguments.append(
             Argument(

@@ -198,7 +198,10 @@ def _host_kernel(op: Op, tensors: Tensors) -> Kernel:
             originals = {}
             for tensor, host in pairs.values():
                 originals[id(host)] = tensor
-                if schema.written and (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
+                if schema.written and (host.shape, host.stride()) != (
+                    tensor.shape,
+                    tensor.stride(),
+                ):
                     _follow_resize(tensor, host, tensors)
             if any(schema.returns):
                 return map_tensors(

@@ -35,7 +35,7 @@ def _kind(value: Any) -> Hashable:
         return value.dtype, value.dim(), dense, value.is_cpu, not value.numel()
     if isinstance(value, (list, tuple)):
         return tuple(dict.fromkeys(map(_kind, value)))
-    kind = type(value)
+    kind: Any = type(value)
     return value if kind in _BY_VALUE else kind
 
 
