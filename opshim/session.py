@@ -140,6 +140,8 @@ class Session:
         stays.remove(stay)
         with stay.undo:
             _local.thread.settle()
+            if thread.tracer is not None and not stays:
+                thread.tracer.release()  # It stays on the other thread, with nothing to trace.
         failed = isinstance(error, Exception)
         self._error = f"{type(error).__name__}: {message_of(error)}" if failed and error else None
         if self._path is not None:

@@ -1,11 +1,13 @@
 """Dispatch modes, and what autograd knows about the op that is running."""
 
+import threading
 from functools import partial, reduce
 from operator import or_
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch._C import DispatchKey
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
@@ -34,6 +36,8 @@ next_node_number = torch._C._autograd._get_sequence_nr
 
 _BUMPS_LISTS = torch.__version__ >= "2.6"
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+_DYNAMOS_FLAG = "_is_in_any_mode_without_ignore_compile_internals"
+_DYNAMOS_FLAG_SETTER = "set_is_in_mode_without_ignore_compile_internals"
 _CONJUGATE, _NEGATIVE = DispatchKey.Conjugate, DispatchKey.Negative
 
 _ABOVE_KERNELS = reduce(
@@ -51,6 +55,35 @@ without_autograd_or_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _ABOVE
 class Mode(TorchDispatchMode):
     # Else `torch.cond` and its like refuse to run, on the CPU too.
     supports_higher_order_operators = True
+
+    # Torch keeps "a mode is active" in globals that each mode saves and restores. Threads that
+    # leave out of order would leave them set, and torch.compile would then skip everything.
+    _lock = threading.RLock()
+    _entered: ClassVar[list["Mode"]] = []
+    _flags: ClassVar[dict[str, bool]] = {}
+
+    def __enter__(self) -> Any:
+        with Mode._lock:
+            if not Mode._entered:
+                found = vars(_python_dispatch).items()
+                Mode._flags = {k: v for k, v in found if k[:7] == "_is_in_" and type(v) is bool}
+            Mode._entered.append(self)
+            return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with Mode._lock:
+            super().__exit__(*error)
+            self.release()
+
+    def release(self) -> None:
+        """Undo an entry's effect on the globals. Unlike leaving, any thread can do it."""
+        with Mode._lock:
+            if self in Mode._entered:
+                Mode._entered.remove(self)
+            if not Mode._entered:
+                vars(_python_dispatch).update(Mode._flags)
+                if tell_dynamo := getattr(_python_dispatch, _DYNAMOS_FLAG_SETTER, None):
+                    tell_dynamo(Mode._flags.get(_DYNAMOS_FLAG, False))
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

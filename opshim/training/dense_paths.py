@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._torch.arguments import map_tensors
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.schema import describe
 from opshim.training.stranded import Host
@@ -13,9 +14,14 @@ from opshim.training.stranded import Host
 aten = torch.ops.aten
 
 
-def _on_contiguous_input(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Torch hands an out-of-tree backend channels-last input, which its own composite refuses."""
-    return native(args[0].contiguous(), *args[1:], **kwargs)
+def _group_norm(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Torch's composite refuses channels-last input, and its variance overflows in float16."""
+    x, weight = args[0].contiguous(), args[1]
+    if x.dtype is not torch.float16:
+        return native(x, *args[1:], **kwargs)
+    y, mean, rstd = native(*map_tensors(Tensor.float, (x, *args[1:])), **kwargs)
+    kept = x.dtype if weight is None else weight.dtype
+    return y.to(x.dtype), mean.to(kept), rstd.to(kept)
 
 
 def install(stack: ExitStack, host: Host) -> None:
@@ -27,7 +33,7 @@ def install(stack: ExitStack, host: Host) -> None:
             "aten::_nested_tensor_from_mask_left_aligned", backend.key, lambda *_: False
         )
     if not has_kernel(aten.native_group_norm.default.name(), backend.key):
-        kernels.intercept(aten.native_group_norm.default, backend.key, _on_contiguous_input)
+        kernels.intercept(aten.native_group_norm.default, backend.key, _group_norm)
     if not host.limits.sparse:
         return
 

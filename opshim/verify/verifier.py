@@ -27,6 +27,7 @@ from opshim.routing.failures import is_final, message_of
 from opshim.routing.router import Args, Kwargs
 from opshim.routing.signatures import Memory, kind_of
 from opshim.routing.state import TracedCall, state
+from opshim.training.limits import Limits
 from opshim.verify.gradients import GradientReference, rehearse
 from opshim.verify.reference import Reference, is_checkable
 from opshim.verify.signatures import signature
@@ -46,6 +47,8 @@ class Verifier:
     def call(self, op: Op, args: Args, kwargs: Kwargs, run: Kernel) -> Any:
         """The right result of a traced call. `run` makes the call as usual."""
         if not is_checkable(op) or _may_be_in_flight(op, args, kwargs):
+            return run(*args, **kwargs)
+        if self._router.options.float64 == "downcast" and self._is_lowered(op, args, kwargs):
             return run(*args, **kwargs)
         fault = self._fault_for(op, args, kwargs)
         key = signature(op, args, kwargs), fault and fault.avoid
@@ -80,6 +83,13 @@ class Verifier:
             if reference is None and route not in ("cpu", "custom"):
                 self._router.recorder.note(f"{op.name()} was not verified: the CPU cannot run it.")
         return result
+
+    def _is_lowered(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the call asks for float64, and gets float32 because the user chose so."""
+        dtype = describe(op).bind(args, kwargs).get("dtype")
+        if dtype is None and "device" in kwargs and args and isinstance(args[0], torch.Tensor):
+            dtype = args[0].dtype
+        return Limits(self._router).lowered(dtype) is not dtype
 
     def _attempt(
         self, op: Op, args: Args, kwargs: Kwargs, run: Kernel, fault: Fault | None

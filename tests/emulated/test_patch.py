@@ -318,6 +318,22 @@ def test_a_decorated_generator_can_end_on_another_thread(device):
     assert registered("PrivateUse1") == before
 
 
+def test_threads_that_leave_out_of_order_leave_no_mode_flag_behind(device):
+    entered, left = threading.Event(), threading.Event()
+
+    def outlive():
+        with opshim.patch(report=False):
+            entered.set()
+            left.wait()
+
+    with opshim.patch(report=False):
+        (thread := threading.Thread(target=outlive)).start()
+        entered.wait()
+    left.set()
+    thread.join()
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_higher_order_op_runs_under_the_mode(device):
     x = torch.rand(3)
@@ -327,8 +343,9 @@ def test_a_higher_order_op_runs_under_the_mode(device):
             assert_close(result.cpu(), x.erfinv())
 
 
-def test_group_norm_takes_channels_last_input_where_torch_composes_it():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_group_norm_of_large_channels_last_input_where_torch_composes_it(dtype):
     device, norm = opshim.emulate("bare"), nn.functional.group_norm
-    x = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    x = (torch.randn(2, 4, 3, 3) * 1000).to(dtype, memory_format=torch.channels_last)
     with opshim.patch(report=False, trace=False):
-        assert_close(norm(x.to(device), 2).cpu(), norm(x, 2))
+        assert_close(norm(x.to(device), 2).cpu(), norm(x.float(), 2).to(dtype))

@@ -379,3 +379,10 @@ def test_a_session_that_is_entered_again_keeps_what_it_learned(device, plant):
         with session:
             torch.testing.assert_close(x.to(device).tanh().cpu(), x.tanh())
     assert (len(calls), wrong(session)["aten::tanh"].calls) == (1, 3)
+
+
+def test_a_downcast_is_no_finding(device):
+    with verified(float64="downcast") as session:
+        x = torch.ones(2, dtype=torch.float64).to(device) + torch.ones(2, device=device).double()
+        total = x.sum(dtype=torch.float64) + torch.ones((), dtype=torch.float64, device=device)
+    assert (total.item(), total.dtype, session.report.faults) == (5, torch.float32, [])
