@@ -71,13 +71,13 @@ KNOWN: tuple[Known, ...] = (
         targets="bare",
     ),
     _of_torchvulkan(
-        "acos asin pow float_power special.polygamma*",
+        "pow special.polygamma*",
         "its kernel is good to four to six digits",
-        r"^(result|gradient) \d: -?\d[\d.e+-]*, not -?\d",
+        _FEW_DIGITS,
     ),
     _of_torchvulkan(
         "linalg.eigh linalg.eigvals",
-        "it finds eigenvectors of the other sign, or eigenvalues in another order",
+        "it gives eigenvectors of the other sign, or eigenvalues in another order",
         r"^(result|gradient) \d: [-(\d]",
     ),
     _of_decompositions(
