@@ -36,6 +36,7 @@ from opshim.verify.signatures import signature
 _CHECKS = 3
 # An op with more kinds of wrong call than this is not trusted with any.
 _MOST_FAULTS = 12
+_META = torch.device("meta")
 
 
 class Verifier:
@@ -46,7 +47,7 @@ class Verifier:
 
     def call(self, op: Op, args: Args, kwargs: Kwargs, run: Kernel) -> Any:
         """The right result of a traced call. `run` makes the call as usual."""
-        if not is_checkable(op) or _may_be_in_flight(op, args, kwargs):
+        if not is_checkable(op) or _may_be_in_flight(op, args, kwargs) or _is_meta(args, kwargs):
             return run(*args, **kwargs)
         if self._router.options.float64 == "downcast" and self._is_lowered(op, args, kwargs):
             return run(*args, **kwargs)
@@ -218,6 +219,11 @@ def _enter(backend: Backend, op: Op, native: Kernel, args: Args, kwargs: Kwargs)
     if not (router.options.trace or router.options.verify) or state.serving:
         return native(*args, **kwargs)
     return router.verifier.call_above_autograd(op, native, args, kwargs)
+
+
+def _is_meta(args: Args, kwargs: Kwargs) -> bool:
+    """Whether the result has no values to compare."""
+    return kwargs.get("device") == _META or any(tensor.is_meta for tensor in tensors_in(args))
 
 
 def _may_be_in_flight(op: Op, args: Args, kwargs: Kwargs) -> bool:

@@ -386,3 +386,9 @@ def test_a_downcast_is_no_finding(device):
         x = torch.ones(2, dtype=torch.float64).to(device) + torch.ones(2, device=device).double()
         total = x.sum(dtype=torch.float64) + torch.ones((), dtype=torch.float64, device=device)
     assert (total.item(), total.dtype, session.report.faults) == (5, torch.float32, [])
+
+
+def test_a_move_to_the_meta_device_has_nothing_to_verify(device):
+    with verified():
+        x = torch.ones(2).to(device)
+        assert x.to("meta").is_meta and torch.ones_like(x, device="meta").is_meta
