@@ -39,7 +39,8 @@ def ranked_gaps(results: Results) -> list[tuple[str, list[str]]]:
 
 def _kernel_row(op: str, models: list[str], results: Results) -> list[str]:
     rows = [row for report in results.values() for row in report.gaps if row.op == op]
-    statuses, routes = ({getattr(row, field) for row in rows} for field in ("status", "route"))
+    statuses = {"falls back" if row.status == "native" else row.status for row in rows}
+    routes = {"contiguous copies" if row.route == "native" else row.route for row in rows}
     named = ", ".join(models) if len(models) <= _MOST_NAMED_MODELS else ""
     return [f"`{op}`", str(len(models)), *(", ".join(sorted(s)) for s in (statuses, routes)), named]
 
