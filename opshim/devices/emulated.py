@@ -189,12 +189,16 @@ def _host_kernel(op: Op, tensors: Tensors) -> Kernel:
         with without_autograd_or_autocast():
             host_args = map_tensors(to_host, with_tensors_for_numbers(op, args))
             host_kwargs = map_tensors(to_host, kwargs)
-            if "device" in host_kwargs:
+            named = kwargs.get("device")
+            leaves = named is not None and named.type != DEVICE_TYPE
+            if "device" in kwargs and not leaves:
                 host_kwargs["device"] = _CPU
             try:
                 result = cpu_kernels.find(op)(*host_args, **host_kwargs)
             except Declined as reason:
                 raise NotImplementedError(f"{op.name()} cannot be emulated: {reason}") from None
+            if leaves:
+                return result
             originals = {}
             for tensor, host in pairs.values():
                 originals[id(host)] = tensor

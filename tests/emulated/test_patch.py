@@ -349,3 +349,9 @@ def test_group_norm_of_large_channels_last_input_where_torch_composes_it(dtype):
     x = (torch.randn(2, 4, 3, 3) * 1000).to(dtype, memory_format=torch.channels_last)
     with opshim.patch(report=False, trace=False):
         assert_close(norm(x.to(device), 2).cpu(), norm(x.float(), 2).to(dtype))
+
+
+def test_a_factory_that_is_given_a_device_tensor_can_name_the_cpu(device):
+    x = torch.ones(2).to(device)
+    with opshim.patch(report=False):
+        assert torch.ones_like(x, device="cpu").is_cpu and x.new_zeros(2, device="cpu").is_cpu
