@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import opshim
@@ -277,3 +278,21 @@ def test_a_model_kept_on_the_cpu_beside_one_on_the_accelerator_stays_there(devic
     with steered(device):
         nn.Linear(2, 2).cuda()
         assert nn.Linear(2, 2)(torch.ones(2)).is_cpu
+
+
+def test_a_collective_is_staged_through_the_host_and_reported(device, monkeypatch):
+    if sys.platform == "linux":
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with steered(device) as session:
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            tensor = torch.ones(2).cuda()
+            dist.broadcast(tensor, 0)
+            assert tensor.tolist() == [1, 1]
+            refusal = pytest.raises(opshim.UnsupportedOpError, match="c10d::allreduce_")
+            with refusal, opshim.patch(routes=("decomposition",), report=False):
+                dist.all_reduce(tensor)
+        finally:
+            dist.destroy_process_group()
+    found = [(row.op, row.route, row.bytes_copied) for row in session.report.gaps]
+    assert found == [("c10d::allreduce_", "none", 0), ("c10d::broadcast_", "cpu", 16)]
