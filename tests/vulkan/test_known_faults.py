@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import opshim
 from opshim.backends.profile import load_profile
@@ -13,6 +14,11 @@ X = torch.linspace(-0.9, 0.9, 12).view(3, 4)
 
 def empty(d, dtype=None):
     return torch.empty(0, dtype=dtype, device=d)
+
+
+def gradient(x, function):
+    leaf = x.half().requires_grad_()
+    return torch.autograd.grad(function(leaf).sum(), leaf)[0]
 
 
 CASES = {
@@ -28,6 +34,12 @@ CASES = {
     "float64 exp": lambda x, d: x.double().exp(),
     "strided out": lambda x, d: (torch.ones(3, out=x[:, 1]), x)[1],
     "integer lt_": lambda x, d: (x * 9).long().lt_(2),
+    "float16 asinh": lambda x, d: (x * 900).half().asinh(),
+    "float16 acosh": lambda x, d: (x * 400 + 500).half().acosh(),
+    "float16 std": lambda x, d: (x * 900).half().std(),
+    "float16 std_mean": lambda x, d: torch.std_mean((x * 900).half())[0],
+    "float16 gelu": lambda x, d: gradient(x * 900, lambda x: F.gelu(x, approximate="tanh")),
+    "float16 layer norm": lambda x, d: gradient(x, lambda x: F.layer_norm(x, [4])[:, 0]),
     "asin": lambda x, d: x.asin(),
 }
 
@@ -45,7 +57,8 @@ def test_the_profile_cures_it(device, name, trace):
         check(name, device)
 
 
-@pytest.mark.parametrize("name", CASES)
+# Those of float16 need large values, which a reproduction does not have, or an untraced call.
+@pytest.mark.parametrize("name", [name for name in CASES if "float16" not in name])
 def test_verify_finds_it_and_its_reproduction_shows_it(device, name):
     with opshim.patch(report=False, faults=False, verify=True) as session:
         check(name, device)
@@ -56,6 +69,15 @@ def test_verify_finds_it_and_its_reproduction_shows_it(device, name):
         assert row.reproduction.startswith("import torch, torchvulkan\n")
         with pytest.raises((AssertionError, RuntimeError, IndexError)):
             run_reproduction(row.reproduction, device)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_real(device, name):
+    with (
+        opshim.patch(report=False, trace=False, faults=False),
+        pytest.raises((AssertionError, RuntimeError, IndexError)),
+    ):
+        check(name, device)
 
 
 def test_the_probe_finds_them_unaided(tmp_path):
