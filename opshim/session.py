@@ -97,7 +97,9 @@ class Session:
         if not found:
             nothing = {"name": "cpu", "emulated": False}
             return [Report(nothing, environment=environment(), **facts)]  # type: ignore[arg-type]
-        return [report for report in found if report.ops] or found[-1:]
+        # An untraced run may leave no row. A GPU that is merely present is then the worse guess.
+        found.sort(key=lambda report: report.backend["name"] not in live.BUILT_IN)
+        return [report for report in found if report.ops or report.notes] or found[-1:]
 
     @property
     def report(self) -> Report:

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import opshim
 from opshim._torch.dispatcher import registered
+from opshim.backends import live
 from tests.support import rows, train
 
 
@@ -221,6 +222,14 @@ def test_the_profile_can_change_inside_the_block(device):
         assert_close(x.to(opshim.emulate("bare")).exp().cpu(), x.exp())
     assert session.report.backend["name"] == "bare"
     assert rows(session.report, op="aten::exp.out", status="missing")
+
+
+def test_an_idle_gpu_beside_the_device_does_not_take_its_report(device, monkeypatch):
+    present = [*live.present(), live.Backend("xpu", "xpu", "XPU")]
+    monkeypatch.setattr(live, "present", lambda: present)
+    with opshim.patch(report=False, trace=False) as session:
+        torch.ones(2).to(device).exp()
+    assert session.report.backend["name"] == "directml"
 
 
 def test_lazy_conjugates_keep_their_meaning_under_the_mode():
