@@ -55,7 +55,7 @@ _FEW_DIGITS = r"^(?:result|gradient) \d: (-?[\d.]{4})[\d.]*, not \1"
 
 KNOWN: tuple[Known, ...] = (
     Known(
-        "empty empty_strided",
+        "empty empty_like empty_strided",
         "OpInfo holds torch's own function, not the one that keeps such a dtype on the CPU",
         "the device cannot hold",
     ),
