@@ -103,7 +103,8 @@ def round_trip(device: torch.device, rounds: int, size: int) -> Timings:
     torch.testing.assert_close(actual, torch._standard_gamma_grad(host, host))
     if [row.route for row in session.report.gaps] != ["cpu"]:
         raise SystemExit(f"{device} has this op, so it makes no round trip")
-    calls = max(1, min(200, 2**18 // size))
+    # A large call too is repeated, since the first few pay for fresh pages of host memory.
+    calls = max(6, min(200, 2**18 // size))
     return compare(lambda: torch._standard_gamma_grad(x, x), nullcontext, calls, rounds, **options)
 
 
