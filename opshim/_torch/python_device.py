@@ -1,6 +1,5 @@
 """Torch's experimental support for a device written in Python, and its traps."""
 
-import _thread
 import ctypes
 import signal
 import threading
@@ -93,6 +92,14 @@ class _Stash:
 _stash = _Stash()
 
 
+def _interrupt_again() -> None:
+    """Send a real signal, since a simulated one would not wake the main thread from a wait."""
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        signal.raise_signal(signal.SIGINT)
+
+
 @contextmanager
 def safe_interrupts() -> Iterator[None]:
     """Put off for a moment a Ctrl-C that lands inside the guard's look-up, which polls for it."""
@@ -103,7 +110,7 @@ def safe_interrupts() -> Iterator[None]:
 
     def handler(number: int, frame: Any) -> None:
         if _stash.busy:
-            threading.Timer(0.001, _thread.interrupt_main).start()
+            threading.Timer(0.001, _interrupt_again).start()
         else:
             before(number, frame)
 

@@ -14,8 +14,9 @@ from opshim.training import device_module
 from tests.support import run_python
 
 INTERRUPTED = """
-import _thread, threading, time, torch, opshim
+import _thread, signal, threading, time, torch, opshim
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 torch.ones(1, requires_grad=True).sum().backward()  # Autograd has now counted its devices.
 device = opshim.emulate("directml")
 x = torch.ones(2, device=device, requires_grad=True)
@@ -34,7 +35,7 @@ for trace in (True, False):
             # No bytecode runs between the signal and torch's first call to the device guard.
             fresh = x.detach().requires_grad_()
             list(zip(map(_thread.interrupt_main, [2]), map(torch.mul, [fresh], [fresh])))
-            time.sleep(30)
+            time.sleep(3600)  # Longer than the test may take: the signal has to end it.
         except KeyboardInterrupt:
             stopped += 1
         x.grad = None
@@ -48,7 +49,7 @@ except NotImplementedError:
 
 
 def test_ctrl_c_at_any_moment_raises_and_leaves_the_device_usable():
-    done = run_python(INTERRUPTED)
+    done = run_python(INTERRUPTED, timeout=200)
     assert done.stdout.split("\n")[:2] == ["82 [3.0, 3.0]", "removed"], done.stderr
     assert done.returncode == 0
 
