@@ -1,6 +1,7 @@
 import pytest
 
 from tests import suites
+from tests.support import require, unavailable
 
 
 def pytest_addoption(parser):
@@ -22,6 +23,16 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="session")
+def opencl_runtime():
+    """For tests outside the `opencl` suite that need a driver."""
+    cl = require("pyopencl")
+    try:
+        cl.get_platforms()
+    except cl.Error as error:
+        unavailable(f"no OpenCL runtime was found: {error}")
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ def succeeds(code, **options):
     return done.stdout
 
 
-def test_gaps_run_in_place_on_a_foreign_buffer():
+def test_gaps_run_in_place_on_a_foreign_buffer(opencl_runtime):
     succeeds("""
 import torch, opshim
 from tests.cli.foreign_backend import copies, device
@@ -36,7 +36,7 @@ assert len(gaps) == 4 and {(row.route, row.bytes_copied) for row in gaps} == {("
 """)
 
 
-def test_slow_kernels_of_a_foreign_backend_are_outrun():
+def test_slow_kernels_of_a_foreign_backend_are_outrun(opencl_runtime):
     done = run_python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("slow_kernels.py")
     )

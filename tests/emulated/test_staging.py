@@ -9,6 +9,7 @@ from opshim.impls.opencl import staging
 from tests.support import rows
 
 aten = torch.ops.aten
+pytestmark = pytest.mark.usefixtures("opencl_runtime")
 
 
 def test_a_forced_op_is_staged_and_its_copies_are_reported(device):

@@ -4,12 +4,10 @@ import torch
 from torch.nn import functional as F
 
 import opshim
-from tests.support import require, rows
+from tests.support import rows
 
 
-def test_forced_ops_are_staged_both_ways(device):
-    require("pyopencl")
-
+def test_forced_ops_are_staged_both_ways(device, opencl_runtime):
     def run(where, seed):
         torch.manual_seed(seed)
         image, weight = (torch.randn(n, 3, 5, 5).to(where).requires_grad_() for n in (2, 4))
