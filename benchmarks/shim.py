@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,10 +89,9 @@ def untraced_step(device: torch.device, rounds: int) -> Timings:
     return compare(step, nullcontext, 10, rounds, trace=False)
 
 
-def traced_op(device: torch.device, rounds: int, in_place: bool) -> Timings:
+def traced_op(device: torch.device, rounds: int, op: Callable[..., torch.Tensor]) -> Timings:
     x, y = torch.randn(16).to(device), torch.ones(16).to(device)
-    work = (lambda: x.mul_(y)) if in_place else (lambda: x + y)
-    return compare(work, PassThrough, 300, rounds)
+    return compare(lambda: op(x, y), PassThrough, 300, rounds)
 
 
 def round_trip(device: torch.device, rounds: int, size: int) -> Timings:
@@ -137,15 +137,17 @@ def whole_audit(backend: str, rounds: int) -> Timings:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="vulkan")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--only", default="", help="run the rows whose name holds this text")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # The backend's own fallback warns.
     device, rounds = opshim.device(options.backend), options.rounds
+    traced = partial(traced_op, device, rounds)
     rows: dict[str, tuple[Callable[[], Timings], float]] = {
         "step, trace=False / no opshim": (lambda: untraced_step(device, rounds), 1.03),
-        "traced add / pass-through mode": (lambda: traced_op(device, rounds, False), 1.25),
-        "traced mul_ / pass-through mode": (lambda: traced_op(device, rounds, True), 1.25),
+        "traced add / pass-through mode": (lambda: traced(torch.add), 1.25),
+        "traced mul_ / pass-through mode": (lambda: traced(torch.Tensor.mul_), 1.25),
+        "traced view / pass-through mode": (lambda: traced(torch.Tensor.view_as), 1.25),
         "round trip, 16 floats / C++ fallback": (lambda: round_trip(device, rounds, 16), 1.25),
         "round trip, 1M floats / C++ fallback": (lambda: round_trip(device, rounds, 2**20), 1.05),
         "first patch() / import torch": (lambda: first_entry(options.backend, 3), 1.0),

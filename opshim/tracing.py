@@ -10,7 +10,7 @@ from opshim import interception
 from opshim._torch.arguments import accelerator_in
 from opshim._torch.dispatcher import IMPLICIT, composite_kernel, has_kernel
 from opshim._torch.modes import Mode, count_versions, honour_lazy_bits
-from opshim._torch.ops import Op
+from opshim._torch.ops import Op, direct
 from opshim._torch.schema import describe
 from opshim.recording import LOCATED_CALLS
 from opshim.routing import Router
@@ -28,7 +28,7 @@ class _Watch:
         self.router = router
         self.tally = router.recorder.tally(op, "native", router.backend.native_route)
         self.history = router.rescuer.history(op)
-        self.rescue = partial(router.rescuer.call, op, self.history, op)
+        self.rescue = partial(router.rescuer.call, op, self.history, direct(op))
         self.verify = router.verifier.call if router.options.verify else None
         self.looks = LOCATED_CALLS
         # In inference mode `reshape`, `to` and the like arrive whole. They count as views, which

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload as Op
 
-__all__ = ["Op", "all_op_names", "lookup", "overloads", "qualified", "watch_new_ops"]
+__all__ = ["Op", "all_op_names", "direct", "lookup", "overloads", "qualified", "watch_new_ops"]
 
 
 def all_op_names() -> list[str]:
@@ -20,6 +20,11 @@ def qualified(name: str) -> str:
     if "::" in name:
         return name
     return "aten::" + name.removeprefix("torch.ops.").removeprefix("aten.")
+
+
+def direct(op: Op) -> Callable[..., Any]:
+    """The op as a function, without the Python frame that calling the op itself costs."""
+    return op._op if type(op) is Op else op
 
 
 def _packet(name: str) -> Any:
