@@ -8,7 +8,7 @@ from torch import Tensor
 from opshim._torch.arguments import memory_id, tensors_in
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.routing.state import state
+from opshim.routing.state import serving
 
 
 def at_risk(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -33,23 +33,16 @@ class Backup:
         self._op = op
         self._pairs: list[tuple[Tensor, Tensor]] = []
         self.whole = True
-        outer = state.serving
         # These copies are opshim's, so the gaps that they fill on the device are not the model's.
-        state.serving = (*outer, (op, "backup"))
         try:
-            self._pairs = [(tensor, tensor.clone()) for tensor in tensors]
+            with serving(op, "backup"):
+                self._pairs = [(tensor, tensor.clone()) for tensor in tensors]
         except Exception:
             self.whole = False  # There may be room for the call, yet none for a copy.
-        finally:
-            state.serving = outer
 
     def restore(self) -> None:
-        outer = state.serving
-        state.serving = (*outer, (self._op, "backup"))
-        try:
+        with serving(self._op, "backup"):
             for tensor, saved in self._pairs:
                 # An expanded tensor refuses every write, so the call cannot have changed it.
                 if all(step or n < 2 for n, step in zip(saved.shape, tensor.stride(), strict=True)):
                     tensor.copy_(saved)
-        finally:
-            state.serving = outer

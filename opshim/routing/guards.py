@@ -1,6 +1,7 @@
 """Kernels that stand in front of a backend's own, to divert forced, faulty and slow calls."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -15,7 +16,7 @@ from opshim._torch.schema import describe
 from opshim.impls import custom, transfer
 from opshim.routing import speed
 from opshim.routing.router import Args, Gap, Kwargs, Router, inside_custom
-from opshim.routing.state import state
+from opshim.routing.state import claim_bytes, serving, state, unreported_bytes
 
 
 def gap_of(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Gap | None:
@@ -69,13 +70,9 @@ def serve_above_autograd(router: Router, op: Op, gap: Gap, args: Args, kwargs: K
     }
     for route, function in routes.items():
         if route in allowed and function is not None:
-            started, outer = perf_counter(), state.serving
-            if route == "custom":
-                state.serving = (*outer, (op, route))
-            try:
+            started = perf_counter()
+            with serving(op, route) if route == "custom" else nullcontext():
                 result = function(*args, **kwargs)
-            finally:
-                state.serving = outer
             router.record(op, args, kwargs, gap, route, perf_counter() - started, 0)
             return result
     raise router.refuse(op, args, kwargs, gap, {"opencl": "its kernels are not differentiable"})
@@ -87,12 +84,10 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, to: torch.device, count: Callable[[int], None]) -> Tensor:
         ctx.back = tensor.device, count
-        before = transfer.meter.bytes - state.reported_bytes
+        before = unreported_bytes()
         with without_modes():
             moved = transfer.to_host(tensor) if to.type == "cpu" else transfer.to_device(tensor, to)
-        copied = transfer.meter.bytes - state.reported_bytes - before
-        state.reported_bytes += copied
-        count(copied)
+        count(claim_bytes(before))
         return moved
 
     @staticmethod

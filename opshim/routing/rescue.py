@@ -1,12 +1,12 @@
 """Running a backend's kernel so that the call can go on by another route if it raises."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
+from opshim._torch.dispatcher import Kernel
 from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -18,9 +18,8 @@ from opshim.routing.backup import Backup, at_risk
 from opshim.routing.failures import is_final, mark_final, message_of
 from opshim.routing.router import Args, Gap, Kwargs, Router
 from opshim.routing.signatures import Memory, as_given, kind_of, shapes_of, size_of
-from opshim.routing.state import state
+from opshim.routing.state import claim_bytes, serving, unreported_bytes
 
-Kernel = Callable[..., Any]
 # Arguments that torch takes on the CPU beside device tensors.
 _MAY_BE_ON_THE_CPU = ("indices", "lengths", "batch_sizes", "scalars", "state_steps")
 _COPIES = ("aten::copy_", "aten::_to_copy", "aten::_foreach_copy_", "aten::_copy_from_and_resize")
@@ -123,10 +122,9 @@ class Rescuer:
         schema = describe(op)
         if schema.is_view or schema.is_inplace_view:
             return
-        before, outer = transfer.meter.bytes - state.reported_bytes, state.serving
-        state.serving = (*outer, (op, "check"))
+        before = unreported_bytes()
         try:
-            with without_autograd_or_autocast(), without_torch_function():
+            with serving(op, "check"), without_autograd_or_autocast(), without_torch_function():
                 try:
                     host_args, host_kwargs = _on_the_host(op, args, kwargs)
                 except OpshimError:
@@ -141,10 +139,7 @@ class Rescuer:
             mark_final(refusal)
             raise refusal from None
         finally:
-            state.serving = outer
-            copied = transfer.meter.bytes - state.reported_bytes - before
-            state.reported_bytes += copied
-            self._router.recorder.checked_bytes += copied
+            self._router.recorder.checked_bytes += claim_bytes(before)
 
 
 def _on_the_host(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

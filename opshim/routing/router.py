@@ -14,14 +14,13 @@ from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
 from opshim.errors import Declined
 from opshim.impls import custom, opencl, roundtrip
-from opshim.impls.transfer import meter
 from opshim.options import Options
 from opshim.recording import LOCATED_CALLS, Recorder
 from opshim.report import schema
 from opshim.routing import contiguous, shortcut, signatures, unserved
 from opshim.routing.candidates import Candidate, candidates
 from opshim.routing.failures import mark_final
-from opshim.routing.state import MOVING_DATA, state
+from opshim.routing.state import MOVING_DATA, claim_bytes, state, unreported_bytes
 from opshim.routing.trial import Planner
 
 if TYPE_CHECKING:
@@ -114,7 +113,7 @@ class Router:
         if (op, gap.route) not in self._candidates:
             # Before the clock starts: this imports modules, which is no cost of this op.
             self._candidates[op, gap.route] = candidates(op, self.backend, gap.route)
-        started, unreported = perf_counter(), meter.bytes - state.reported_bytes
+        started, unreported = perf_counter(), unreported_bytes()
         outer, given = state.serving, kwargs and signatures.as_given(kwargs)
         try:
             with without_autograd_or_autocast(), without_torch_function():
@@ -123,10 +122,9 @@ class Router:
             raise self.refuse(op, args, kwargs, gap, failure.refusals) from None
         finally:
             state.serving = outer
-        copied = meter.bytes - state.reported_bytes - unreported
+        copied = claim_bytes(unreported)
         # A step of opshim's own routes is no gap of the model's, unless it leaves the device.
         if not outer or outer[-1][1] == "custom" or copied or route in ("cpu", "custom"):
-            state.reported_bytes += copied
             self.record(op, args, given, gap, route, perf_counter() - started, copied)
         return result
 

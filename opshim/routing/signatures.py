@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.arguments import tensors_in
+from opshim.backends.faults import dtype_name
 
 V = TypeVar("V")
 
@@ -74,7 +75,7 @@ def text_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
 
 
 def _text(tensor: Tensor) -> str:
-    text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    text = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
     if tensor.layout is not torch.strided:
         text += " sparse"
     elif not tensor.is_contiguous():

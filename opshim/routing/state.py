@@ -1,9 +1,12 @@
 """What this thread is in the middle of: kernels call each other through C++, which cannot say."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from opshim._torch.ops import Op
+from opshim.impls.transfer import meter
 
 if TYPE_CHECKING:
     from opshim.routing.router import Router
@@ -37,3 +40,25 @@ class _State(threading.local):
 
 
 state = _State()
+
+
+@contextmanager
+def serving(op: Op, route: str) -> Iterator[None]:
+    """Mark the block's ops as steps of this route. The paths that every call takes do it inline."""
+    outer = state.serving
+    state.serving = (*outer, (op, route))
+    try:
+        yield
+    finally:
+        state.serving = outer
+
+
+def unreported_bytes() -> int:
+    return meter.bytes - state.reported_bytes
+
+
+def claim_bytes(since: int) -> int:
+    """The bytes moved since `unreported_bytes()` was `since`. The caller must report them."""
+    copied = unreported_bytes() - since
+    state.reported_bytes += copied
+    return copied

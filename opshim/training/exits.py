@@ -19,6 +19,7 @@ from opshim._torch.layouts import sparse_keys
 from opshim._torch.ops import Op, all_op_names, lookup
 from opshim._torch.schema import describe
 from opshim._torch.scripts import keep_scriptable
+from opshim.backends.faults import dtype_name
 from opshim.errors import Declined
 from opshim.replacing import replace
 from opshim.routing import Gap
@@ -97,7 +98,7 @@ def _named(prefixes: tuple[str, ...]) -> list[Op]:
 
 def _always(kernels: Kernels, host: Host, op: Any, keys: Any, dtype: torch.dtype | None) -> None:
     """Run every call of an op on the CPU. Its result is sparse, or else of `dtype`."""
-    objection = str(dtype).removeprefix("torch.") if dtype else "sparse tensors"
+    objection = dtype_name(dtype) if dtype else "sparse tensors"
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         home = accelerator_in(args, kwargs) or host.router.backend.device

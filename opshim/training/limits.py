@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.layouts import holds_sparse_tensors
+from opshim.backends.faults import dtype_name
 
 
 class Limits:
@@ -26,7 +27,7 @@ class Limits:
         if self.sparse and layout is not None and layout is not torch.strided:
             return "sparse tensors"
         if dtype in self.dtypes:
-            refused = str(dtype).removeprefix("torch.")
+            refused = dtype_name(dtype)
         elif self.max_rank is not None and rank > self.max_rank:
             refused = f"more than {self.max_rank} dimensions"
         else:

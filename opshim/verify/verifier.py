@@ -20,13 +20,12 @@ from opshim.backends.faults import fault_from_call, matches
 from opshim.backends.live import Backend
 from opshim.backends.rules import Condition, Fault
 from opshim.errors import KernelError
-from opshim.impls.transfer import meter
 from opshim.reproduction import reproduce
 from opshim.routing import Gap, Router, guards
 from opshim.routing.failures import is_final, message_of
 from opshim.routing.router import Args, Kwargs
 from opshim.routing.signatures import Memory, kind_of
-from opshim.routing.state import TracedCall, state
+from opshim.routing.state import TracedCall, claim_bytes, state, unreported_bytes
 from opshim.training.limits import Limits
 from opshim.verify.gradients import GradientReference, rehearse
 from opshim.verify.reference import Reference, is_checkable
@@ -202,15 +201,14 @@ class Verifier:
     @contextmanager
     def _own_work(self, op: Op) -> Iterator[None]:
         """Keep a check's ops out of the report, and count its copies apart from the model's."""
-        before, outer, call = meter.bytes - state.reported_bytes, state.serving, state.call
+        before, outer, call = unreported_bytes(), state.serving, state.call
         state.serving, state.call = (*outer, (op, "check")), TracedCall(op, self._router)
         try:
             with without_modes(), without_torch_function():
                 yield
         finally:
             state.serving, state.call = outer, call
-            copied = meter.bytes - state.reported_bytes - before
-            state.reported_bytes += copied
+            copied = claim_bytes(before)
             self._router.recorder.checked_bytes += copied
 
 
