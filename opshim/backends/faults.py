@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -158,8 +159,11 @@ def _subjects(arg: str, op: Op) -> list[_Reader]:
 
 
 def _can_hold(condition: Condition, op: Op) -> bool:
-    named = (condition.arg, condition.shape_unlike, condition.dtype_unlike, condition.holds)
-    return all(_subjects(name, op) for name in named if name is not None)
+    named = (
+        *(condition.arg, condition.shape_unlike, condition.dtype_unlike, condition.holds),
+        *(condition.indivisible_by, condition.not_dividing, *condition.axes, *condition.times),
+    )
+    return all(_subjects(name, op) for name in named if isinstance(name, str))
 
 
 def _condition_test(condition: Condition, op: Op) -> Matcher:
@@ -168,6 +172,7 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
     readers = _subjects(condition.arg, op)
     tests = _tensor_tests(condition, op)
     given, values = condition.given, condition.value
+    bounded = condition.above is not None or condition.below is not None
 
     def holds(args: Args, kwargs: Kwargs) -> bool:
         for read in readers:
@@ -175,6 +180,8 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
             if given is not None and (value is not None) != given:
                 continue
             if values and (isinstance(value, Tensor) or _plain(value) not in values):
+                continue
+            if bounded and not _is_between(_plain(value), condition.above, condition.below):
                 continue
             if not tests:
                 return True
@@ -197,12 +204,24 @@ def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
         tests.append(lambda tensor, *_: tensor.dtype in dtypes)
     if condition.rank:
         tests.append(lambda tensor, *_: tensor.dim() in condition.rank)
+    sizes = _measured_sizes(condition, op)
     if (min_rank := condition.min_rank) is not None:
-        tests.append(lambda tensor, *_: tensor.dim() >= min_rank)
+        tests.append(lambda *call: len(sizes(*call)) >= min_rank)
     if (min_size := condition.min_size) is not None:
-        tests.append(lambda tensor, *_: max(tensor.shape, default=1) >= min_size)
+        tests.append(lambda *call: max(sizes(*call), default=1) >= min_size)
+    if (max_size := condition.max_size) is not None:
+        tests.append(lambda *call: max(sizes(*call), default=1) <= max_size)
     if (min_numel := condition.min_numel) is not None:
-        tests.append(lambda tensor, *_: tensor.numel() >= min_numel)
+        factor = _factor(condition, op)
+        tests.append(lambda *call: math.prod(sizes(*call)) * factor(*call[1:]) >= min_numel)
+    if condition.offset is not None:
+        tests.append(lambda tensor, *_: bool(_byte_offset(tensor)) == condition.offset)
+    if (alignment := condition.unaligned) is not None:
+        tests.append(lambda tensor, *_: _byte_offset(tensor) % alignment != 0)
+    if condition.indivisible_by:
+        tests.append(_leaves_remainder(_subjects(condition.indivisible_by, op)[0], divides=False))
+    if condition.not_dividing:
+        tests.append(_leaves_remainder(_subjects(condition.not_dividing, op)[0], divides=True))
     if condition.empty is not None:
         tests.append(lambda tensor, *_: (tensor.numel() == 0) == condition.empty)
     if condition.contiguous is not None:
@@ -215,6 +234,63 @@ def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
         read = _subjects(condition.holds, op)[0]
         tests.append(lambda tensor, args, kwargs: _holds(tensor, read(args, kwargs)))
     return tests
+
+
+def _is_between(value: Any, above: float | None, below: float | None) -> bool:
+    if not isinstance(value, int | float):
+        return False
+    return (above is None or value > above) and (below is None or value < below)
+
+
+def _measured_sizes(condition: Condition, op: Op) -> Callable[..., Sequence[int]]:
+    if not condition.axes:
+        return lambda tensor, *_: tensor.shape
+
+    def bound(end: int | str | None) -> _Reader:
+        return _subjects(end, op)[0] if isinstance(end, str) else lambda *_: end
+
+    def sizes(tensor: Tensor, args: Args, kwargs: Kwargs) -> Sequence[int]:
+        ends = [read(args, kwargs) for read in readers]
+        # Of a list of dims, the outermost counts.
+        start, stop = (
+            min((axis % max(tensor.dim(), 1) for axis in end), default=None)
+            if isinstance(end, list | tuple)
+            else end
+            for end in ends
+        )
+        return tensor.shape[start:stop]
+
+    readers = [bound(end) for end in condition.axes]
+    return sizes
+
+
+def _factor(condition: Condition, op: Op) -> _Reader:
+    if not condition.times:
+        return lambda *_: 1
+    name, axis = condition.times
+    read = _subjects(name, op)[0]
+
+    def size(args: Args, kwargs: Kwargs) -> int:
+        shape = getattr(read(args, kwargs), "shape", ())
+        return shape[axis] if -len(shape) <= axis < len(shape) else 1
+
+    return size
+
+
+def _byte_offset(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize if tensor.layout is torch.strided else 0
+
+
+def _leaves_remainder(other: _Reader, *, divides: bool) -> _TensorTest:
+    """Compares a tensor's last sizes with a list of sizes, or with another tensor's."""
+
+    def test(tensor: Tensor, args: Args, kwargs: Kwargs) -> bool:
+        value = other(args, kwargs)
+        theirs = value if isinstance(value, list | tuple) else getattr(value, "shape", ())
+        pairs = zip(reversed(tensor.shape), reversed(theirs), strict=False)
+        return any(a and b and (b % a if divides else a % b) for a, b in pairs)
+
+    return test
 
 
 def _unlike(attribute: str, other: _Reader) -> _TensorTest:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -66,6 +67,20 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _pair_of(first: Check, second: Check) -> Check:
+    return lambda value: (
+        isinstance(value, list | tuple) and len(value) == 2 and first(value[0]) and second(value[1])
+    )
+
+
+def _is_bound(value: Any) -> bool:
+    return value is None or type(value) is int or is_text(value)
+
+
 def _is_specifier(value: Any) -> bool:
     try:
         return is_text(value) and SpecifierSet(value) is not None
@@ -111,7 +126,10 @@ _CONDITION_KINDS: dict[str, tuple[Check, str]] = {
     ),
     "dtype": DTYPE_NAMES,
     "rank": (list_of(is_count), "a list of ranks"),
+    "axes": (_pair_of(_is_bound, _is_bound), "a start and a stop: numbers, names or null"),
+    "times": (_pair_of(is_text, lambda axis: type(axis) is int), "an argument's name and an axis"),
     "min_rank": (is_count, "a whole number"),
+    "max_size": (is_count, "a whole number"),
     "min_size": (is_count, "a whole number"),
     "min_numel": (is_count, "a whole number"),
     "contiguous": (is_flag, "true or false"),
@@ -119,6 +137,12 @@ _CONDITION_KINDS: dict[str, tuple[Check, str]] = {
     "shape_unlike": (is_text, "an argument's name"),
     "dtype_unlike": (is_text, "an argument's name"),
     "holds": (is_text, "an argument's name"),
+    "indivisible_by": (is_text, "an argument's name"),
+    "not_dividing": (is_text, "an argument's name"),
+    "offset": (is_flag, "true or false"),
+    "unaligned": (lambda value: is_count(value) and value > 0, "a number of bytes"),
+    "above": (_is_number, "a number"),
+    "below": (_is_number, "a number"),
     "given": (is_flag, "true or false"),
     "value": (list_of(_is_plain), "a list of numbers, strings, booleans or null"),
 }
@@ -135,6 +159,13 @@ _PHRASES: dict[str, Any] = {
     "shape_unlike": "differs from {} in shape",
     "dtype_unlike": "differs from {} in dtype",
     "holds": "holds the value of {}",
+    "max_size": "has no size above {}",
+    "indivisible_by": "has a size that {} does not divide",
+    "not_dividing": "has a size that does not divide {}",
+    "offset": {True: "starts inside its storage", False: "starts where its storage does"},
+    "unaligned": "does not start at a multiple of {} bytes",
+    "above": "is above {}",
+    "below": "is below {}",
     "given": {True: "is given", False: "is not given"},
     "value": "is {}",
 }
@@ -163,10 +194,26 @@ class Condition:
     holds: str | None = None
     given: bool | None = None
     value: tuple[Any, ...] = ()
+    #: The slice of the shape that `min_rank`, `min_size`, `max_size` and `min_numel` measure.
+    axes: tuple[int | str | None, ...] = ()
+    #: An argument and its axis, whose size multiplies the count that `min_numel` tests.
+    times: tuple[Any, ...] = ()
+    max_size: int | None = None
+    indivisible_by: str | None = None
+    not_dividing: str | None = None
+    offset: bool | None = None
+    unaligned: int | None = None
+    above: float | None = None
+    below: float | None = None
 
     def __str__(self) -> str:
-        tests = [_phrase(name, value) for name, value in _set_fields(self).items() if name != "arg"]
-        return f"{GROUPS.get(self.arg, self.arg)} {' and '.join(tests)}"
+        tests = [_phrase(*test) for test in _set_fields(self).items() if test[0] in _PHRASES]
+        subject = GROUPS.get(self.arg, self.arg)
+        if self.axes:
+            subject += f" in axes {':'.join('' if end is None else str(end) for end in self.axes)}"
+        if self.times:
+            subject += " times axis {1} of {0}".format(*self.times)
+        return f"{subject} {' and '.join(tests)}"
 
     def to_dict(self) -> dict[str, Any]:
         return {"arg": self.arg, **_set_fields(self)}
@@ -189,6 +236,8 @@ _FAULT_KINDS: dict[str, tuple[Check, str]] = {
     "avoid": (list_of(is_text), "a list of routes"),
     "versions": (_is_specifier, "a version range such as <=0.2.1"),
     "torch_versions": (_is_specifier, "a version range such as <2.5"),
+    "macos_versions": (_is_specifier, "a version range such as <15"),
+    "source": (is_text, "text"),
 }
 
 
@@ -210,6 +259,9 @@ class Fault:
     avoid: tuple[str, ...] = ()
     versions: str = ""
     torch_versions: str = ""
+    macos_versions: str = ""
+    #: Where a fault that is only reported can be read about.
+    source: str = ""
 
     @property
     def condition(self) -> str:
@@ -220,8 +272,10 @@ class Fault:
         return ", ".join(parts)
 
     def applies_to(self, backend_version: str | None, torch_version: str | None) -> bool:
-        return _within(backend_version, self.versions) and _within(
-            torch_version, self.torch_versions
+        return (
+            _within(backend_version, self.versions)
+            and _within(torch_version, self.torch_versions)
+            and (not self.macos_versions or _within(platform.mac_ver()[0], self.macos_versions))
         )
 
     def to_dict(self) -> dict[str, Any]:
