@@ -1,0 +1,74 @@
+"""A worker process for one mode, started again whenever a program ends it."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections import deque
+from pathlib import Path
+
+from tests.shared.fuzzing import programs
+
+MODES = ("unpatched", "traced", "untraced", "run")
+_ROOT = Path(__file__).resolve().parents[3]
+_SECONDS = 300
+
+
+class Worker:
+    def __init__(self, mode, how, name):
+        """`how` and `name` are opshim's flag for a device and its value."""
+        launcher = ["-m", "opshim", "run", how, name] if mode == "run" else []
+        self._command = [sys.executable, *launcher, "-m", f"{__package__}.worker", mode, how, name]
+        self._process = None
+        #: The ops that the latest program sent through the CPU.
+        self.round_trips = []
+
+    def _start(self):
+        self._process = subprocess.Popen(
+            self._command,
+            cwd=_ROOT,
+            env={**os.environ, "PYTHONIOENCODING": "utf-8"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+        if isinstance(reply := self._receive(), str):
+            raise RuntimeError(f"the worker {reply}")
+
+    def _receive(self):
+        """The next reply, or the last words of a worker that crashed or hung."""
+        log = deque(maxlen=4)
+        watchdog = threading.Timer(_SECONDS, self._process.kill)
+        watchdog.start()
+        try:
+            for line in self._process.stdout:
+                if line.startswith('{"'):
+                    return json.loads(line)
+                log.append(line.strip())
+        finally:
+            watchdog.cancel()
+        return f"ends with status {self.close()}: {' | '.join(log):.400}"
+
+    def attempt(self, program, expected):
+        """How the program departs from the CPU's result, or None."""
+        if self._process is None:
+            self._start()
+        print(json.dumps([program.source, program.calls]), file=self._process.stdin, flush=True)
+        self.round_trips = []
+        if isinstance(reply := self._receive(), str):
+            return reply
+        self.round_trips = reply["round_trips"]
+        return programs.difference(program, reply["seen"], expected)
+
+    def close(self):
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=30)
+        process.kill()
+        return process.wait()
