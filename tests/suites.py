@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).resolve().parent
-#: Longest first, so that the processes end together. `opaque` and `external` run only by name.
+#: Longest first, so that the processes end together. The other suites run only by name.
 DEFAULT = ("opencl", "emulated", "cli", "vulkan", "unit")
 
 

@@ -11,8 +11,13 @@ from torch import nn
 
 import opshim
 
-with Path(__file__).with_name("field-cases.tsv").open(encoding="utf-8", newline="") as file:
-    CASES = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+def read_cases(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+CASES = read_cases(Path(__file__).with_name("field-cases.tsv"))
 
 #: Their ops draw random numbers themselves, so a backend with its own generator gives others.
 RANDOM = ("multinomial", "rrelu", "Generator")
@@ -53,6 +58,10 @@ def runnable(case):
 @pytest.mark.parametrize("trace", [True, False], ids=["traced", "untraced"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["op"])
 def test_field_case(device, case, trace):
+    check_case(case, device, trace)
+
+
+def check_case(case, device, trace):
     if not runnable(case):
         pytest.skip("torchvision has no build for this torch here")
     expected = result_of(case["snippet"], torch.device("cpu"))

@@ -32,7 +32,10 @@ def train(model, inputs, device):
 
 
 def check_training(name, device):
-    model, inputs = build(name)
+    check_gradients(*build(name), device)
+
+
+def check_gradients(model, inputs, device):
     expected = train(model, inputs, "cpu")
     with opshim.patch(report=False):
         actual = train(model, inputs, device)

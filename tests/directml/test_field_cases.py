@@ -1,0 +1,1 @@
+from tests.shared.field_cases import *  # noqa: F403

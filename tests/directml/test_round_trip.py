@@ -1,0 +1,1 @@
+from tests.shared.round_trip import *  # noqa: F403

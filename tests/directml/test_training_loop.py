@@ -1,0 +1,1 @@
+from tests.shared.training_loop import *  # noqa: F403
