@@ -13,6 +13,10 @@ class DeviceError(OpshimError, RuntimeError):
     """The device that was asked for cannot be used in this process."""
 
 
+class DeviceTimeoutError(DeviceError):
+    """A backend did not start in time. It may be slow rather than broken."""
+
+
 class KernelError(DeviceError):
     """A kernel that ran earlier met bad data. The op that brings the news is not at fault."""
 

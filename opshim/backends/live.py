@@ -227,7 +227,7 @@ def _read(device_type: str) -> Backend:
 
     def name_device() -> str:
         if name == "directml":
-            return module.device_name(0) if directml.has_adapter() else ""
+            return module.device_name(module.default_device()) if directml.has_adapter() else ""
         return module.get_device_name(0)
 
     return Backend(

@@ -19,6 +19,8 @@ from opshim.conformance.results import Outcome, Plan, Results
 from opshim.errors import DeviceError, InputError
 
 _START_SECONDS = 600.0
+#: How faulthandler begins its account of a crash.
+_FATAL = ("Fatal Python", "Windows fatal exception")
 
 
 class _Worker:
@@ -86,8 +88,9 @@ class _Worker:
         self.close()
         self._logger.join(5)
         lines = [line for line in self._log if line and not line.startswith("Extension modules")]
-        fatal = next((i for i, line in enumerate(lines) if line.startswith("Fatal Python")), None)
-        lines = lines[-4:] if fatal is None else lines[max(fatal - 3, 0) : fatal + 5]
+        # The last one, since Windows also prints exceptions that native code goes on to handle.
+        fatal = [i for i, line in enumerate(lines) if line.startswith(_FATAL)]
+        lines = lines[max(fatal[-1] - 3, 0) : fatal[-1] + 5] if fatal else lines[-4:]
         return " | ".join([f"exit status {self._process.returncode}", *lines])[:1000]
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from opshim._torch.dispatcher import private_device_type
 from opshim._torch.python_device import slot_is_taken
 from opshim.backends import directml, live
-from opshim.errors import DeviceError, InputError
+from opshim.errors import DeviceError, DeviceTimeoutError, InputError
 
 NAMES = (*live.PACKAGES, *live.BUILT_IN, "opencl", "cpu")
 _ALIASES = {"dml": "directml"}
@@ -91,6 +91,8 @@ def _best() -> torch.device:
     for kind in (*loaded, *installed):
         try:
             return device(kind)
+        except DeviceTimeoutError:
+            raise  # A slow start must not send the training to the CPU.
         except DeviceError:
             continue  # Installed is not yet usable: the machine may lack the driver.
     if not slot_is_taken() and _has_opencl_gpu():

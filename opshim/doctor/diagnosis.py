@@ -29,6 +29,17 @@ class Diagnosis(Renderable):
             names += [f"opencl:{n}" for n in range(len(self.facts["opencl"]["devices"]))]
         return names
 
+    @property
+    def _broken(self) -> list[dict[str, Any]]:
+        return [backend for backend in self.facts["backends"] if _is_broken(backend)]
+
+    @property
+    def _slow(self) -> list[str]:
+        """What ran past the time limit, and so is not known to work or to be broken."""
+        parts = {backend["name"]: backend for backend in self.facts["backends"]}
+        parts |= {"torch": self.facts["torch"], "OpenCL": self.facts["opencl"]}
+        return [name for name, part in parts.items() if part.get("timed_out")]
+
     def to_dict(self) -> dict[str, Any]:
         return self.facts | {"usable": self.usable, "advice": list(self._advice())}
 
@@ -46,9 +57,11 @@ class Diagnosis(Renderable):
         backends = [(backend["name"], _backend(backend)) for backend in facts["backends"]]
         if torch.get("embeds"):
             backends.append(("emulated", ", ".join(shipped_profiles())))
-        blocks += [Facts(backends) if backends else Paragraph("None."), Heading("OpenCL devices")]
+        nothing = "Not known." if "torch" in self._slow else "None."
+        blocks += [Facts(backends) if backends else Paragraph(nothing), Heading("OpenCL devices")]
         devices = [(f"opencl:{n}", _device(device)) for n, device in enumerate(opencl["devices"])]
-        nothing = f"None: {opencl['problem']}" if "problem" in opencl else "None."
+        nothing = "Not known" if "OpenCL" in self._slow else "None"
+        nothing += f": {opencl['problem']}" if "problem" in opencl else "."
         blocks.append(Facts(devices) if devices else Paragraph(nothing))
         if advice := list(self._advice()):
             blocks += [
@@ -58,23 +71,32 @@ class Diagnosis(Renderable):
         return Document("opshim doctor", blocks)
 
     def _verdict(self) -> Paragraph:
-        if problem := self.facts["torch"].get("problem"):
-            return Paragraph(f"torch does not load: {problem}", "bad")
-        broken = [backend["name"] for backend in self.facts["backends"] if "problem" in backend]
-        text = f"Ready to use: {', '.join(self.usable)}." if self.usable else "No device to use."
-        if broken:
-            text += f" Installed but not working: {', '.join(broken)}."
-        return Paragraph(text, "good" if self.usable and not broken else "warn")
+        if _is_broken(torch := self.facts["torch"]):
+            return Paragraph(f"torch does not load: {torch['problem']}", "bad")
+        groups = {
+            "Ready to use": self.usable,
+            "Installed but not working": [b["name"] for b in self._broken],
+            "No answer in time": self._slow,
+        }
+        parts = [f"{title}: {', '.join(names)}." for title, names in groups.items() if names]
+        if not self.usable and not self._slow:
+            parts.insert(0, "No device to use.")
+        return Paragraph(" ".join(parts), "good" if self.usable and len(parts) == 1 else "warn")
 
     def _advice(self) -> Iterator[str]:
         torch = self.facts["torch"]
-        if "problem" in torch:
+        if self._slow:
+            yield (
+                f"{' and '.join(self._slow)} may only be slow to start, as on a first run or a "
+                "busy machine. Run `opshim doctor` again, with a longer --timeout."
+            )
+        if _is_broken(torch):
             yield "Install torch again: `pip install --force-reinstall torch`."
+        if "problem" in torch:
             return
-        for backend in self.facts["backends"]:
-            if "problem" in backend:
-                yield from _repair(backend, torch["version"])
-        has_backend = any("problem" not in backend for backend in self.facts["backends"])
+        for backend in self._broken:
+            yield from _repair(backend, torch["version"])
+        has_backend = len(self._broken) < len(self.facts["backends"])
         if not has_backend:
             yield from self._getting_a_device()
         if not torch["embeds"]:
@@ -93,7 +115,7 @@ class Diagnosis(Renderable):
                 "For any DirectX 12 GPU: `pip install torch-directml`. It needs Python 3.12 or "
                 "older and replaces torch with 2.4.1, so give it an environment of its own."
             )
-        if not self.facts["torch"]["embeds"]:
+        if not self.facts["torch"]["embeds"] or "OpenCL" in self._slow:
             return
         if not opencl["pyopencl"]:
             yield "For the opencl device: `pip install pyopencl`."
@@ -102,6 +124,10 @@ class Diagnosis(Renderable):
             if "linux" in system and not opencl["devices"]:
                 text += " To try OpenCL on the CPU: `pip install pyopencl[pocl]`."
             yield text
+
+
+def _is_broken(part: dict[str, Any]) -> bool:
+    return "problem" in part and not part.get("timed_out")
 
 
 def _repair(backend: dict[str, Any], torch_version: str) -> Iterator[str]:
@@ -122,7 +148,8 @@ def _repair(backend: dict[str, Any], torch_version: str) -> Iterator[str]:
 def _backend(backend: dict[str, Any]) -> str:
     package = f"{backend['package']} {backend['version']}".strip()
     if "problem" in backend:
-        return f"{package} does not work: {backend['problem']}"
+        state = "does not work" if _is_broken(backend) else "was not checked"
+        return f"{package} {state}: {backend['problem']}"
     parts = [package, count(backend["kernels"], "kernel"), backend["device"]]
     return ", ".join(filter(None, parts))
 

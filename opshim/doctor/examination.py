@@ -23,7 +23,7 @@ _CHILD = (
 
 
 def examine(timeout: float) -> dict[str, Any]:
-    """Everything that the probes found. One that failed has a `problem`."""
+    """Everything that the probes found. One that failed has a `problem`, and maybe `timed_out`."""
     with ThreadPoolExecutor(4) as pool:
         opencl = pool.submit(_ask, timeout, "opencl")
         torch = _ask(timeout, "torch")
@@ -74,7 +74,7 @@ def _ask(timeout: float, *question: str) -> dict[str, Any]:
                     timeout=timeout,
                 ).returncode
             except subprocess.TimeoutExpired:
-                return {"problem": f"it gave no answer in {timeout:g} s"}
+                return {"problem": f"it gave no answer in {timeout:g} s", "timed_out": True}
         if answer.exists() and status == 0:
             found = json.loads(answer.read_text(encoding="utf-8"))
         else:

@@ -7,6 +7,8 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
+from opshim.errors import DeviceTimeoutError
+
 
 def torch_facts() -> dict[str, Any]:
     import torch
@@ -95,6 +97,8 @@ def main(path: str, probe: str, *args: str) -> None:
     except Exception as error:
         kind = "" if type(error).__module__ == "opshim.errors" else f"{type(error).__name__}: "
         answer = {"problem": f"{kind}{error}"}
+        if isinstance(error, DeviceTimeoutError):
+            answer["timed_out"] = True
     with open(path, "w", encoding="utf-8") as file:
         json.dump(answer, file)
     os._exit(0)  # Some drivers crash or hang while they unload.

@@ -22,6 +22,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from opshim.replacing import around
 from opshim.report.text import count
 from opshim.script.job import Job
+from opshim.script.supervisor import INTERRUPTS
 
 INTERRUPTED = 130
 # How long the other ranks get to reach the same step as the first one that stopped.
@@ -35,8 +36,8 @@ class StepLimit:
         self._noticed: float | None = None
         self._idle: WeakSet[Optimizer] = WeakSet()
         stack.callback(register_optimizer_step_post_hook(self._count).remove)
-        previous = signal.signal(signal.SIGINT, self._interrupt)
-        stack.callback(signal.signal, signal.SIGINT, previous)
+        for number in INTERRUPTS:
+            stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
 
         @around(stack, Optimizer, "__init__")
         def meet(original: Callable[..., Any], optimizer: Optimizer, *a: Any, **k: Any) -> None:

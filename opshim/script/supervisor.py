@@ -4,6 +4,7 @@ That way a backend that aborts still leaves a report, the script can be ended wi
 more of it, and each profile of `--emulate all` meets a fresh script.
 """
 
+import math
 import os
 import pickle
 import shutil
@@ -11,6 +12,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,14 +24,19 @@ from opshim.report import Report
 from opshim.script.job import Job, Program, combined
 from opshim.script.originals import kept_originals, restore
 
+#: Ctrl-C, and Windows' Ctrl-Break.
+INTERRUPTS = [getattr(signal, name) for name in ("SIGINT", "SIGBREAK") if hasattr(signal, name)]
+
 # Imports this very opshim, and nothing from the current folder, which `-c` puts on the path.
 _START = """\
 import sys
 sys.path[:] = [sys.argv[1], *(entry or sys.argv[2] for entry in sys.path)]
 import opshim
 del sys.path[0]
-from opshim.script.audited import main
-sys.exit(main(sys.argv[3]))"""
+"""
+_AUDIT = "from opshim.script.audited import main; sys.exit(main(sys.argv[3]))"
+# Its input ends when the supervisor does.
+_WATCH = "sys.stdin.read(); from opshim.script.supervisor import clean_up; clean_up(*sys.argv[2:])"
 
 
 @dataclass
@@ -44,43 +52,84 @@ def audit(program: Program, *, output_to_stderr: bool, **settings: Any) -> Outco
     job = Job(Path(tempfile.mkdtemp(prefix="opshim-")), **settings)
     order = job.spool / "order"
     order.write_bytes(pickle.dumps((job, program)))
-    home = Path(opshim.__file__).parent.parent
-    command = [sys.executable, "-c", _START, str(home), str(job.spool), str(order)]
     outcome = Outcome(None, 1, interrupted=False)
-    try:
-        outcome.status, outcome.interrupted = _wait_for(command, 2 if output_to_stderr else None)
-        if job.refusal.exists():
-            raise InputError(job.refusal.read_text(encoding="utf-8"))
-        if job.start_again.exists() and not job.found_none:
-            return audit(program, output_to_stderr=output_to_stderr, found_none=True, **settings)
-        if reports := job.reports():
-            outcome.report = report = combined(reports)
-            if outcome.status and not outcome.interrupted and not report.error:
-                report.error = f"The script's process {describe_exit(outcome.status)}."
-    finally:
-        failed = outcome.status != 0 or outcome.report is None or bool(outcome.report.error)
-        if _settle_files(job, finished=not (failed or job.stopped.exists())):
-            shutil.rmtree(job.spool, ignore_errors=True)
+    with ExitStack() as stack:
+        try:
+            child = subprocess.Popen(
+                _python(_AUDIT, job, order), stdout=2 if output_to_stderr else None
+            )
+            outcome.status, outcome.interrupted = _wait_for(child, job, stack)
+            if job.refusal.exists():
+                raise InputError(job.refusal.read_text(encoding="utf-8"))
+            if reports := job.reports():
+                outcome.report = report = combined(reports)
+                if outcome.status and not outcome.interrupted and not report.error:
+                    report.error = f"The script's process {describe_exit(outcome.status)}."
+            start_again = job.start_again.exists() and not job.found_none
+        finally:
+            failed = outcome.status != 0 or outcome.report is None or bool(outcome.report.error)
+            _settle_files(job, finished=not (failed or job.stopped.exists()))
+    if start_again:
+        return audit(program, output_to_stderr=output_to_stderr, found_none=True, **settings)
     return outcome
 
 
-def _wait_for(command: list[str], stdout: int | None) -> tuple[int, bool]:
-    """The command's exit status, and whether the user pressed Ctrl-C."""
-    # Being told to end must still lead through the restoring of files.
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    child = subprocess.Popen(command, stdout=stdout)
+def _python(code: str, job: Job, argument: object) -> list[str]:
+    home = Path(opshim.__file__).parent.parent
+    return [sys.executable, "-c", _START + code, str(home), str(job.spool), str(argument)]
+
+
+def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tuple[int, bool]:
+    """The child's exit status, and whether the user interrupted it.
+
+    Until `stack` is closed, the files are restored however this process is ended.
+    """
     try:
-        return child.wait(), False
+        handlers: dict[int, Any] = dict.fromkeys(INTERRUPTS[1:], signal.default_int_handler)
+        handlers[signal.SIGTERM] = lambda number, frame: sys.exit(128 + number)
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        watchdog = stack.enter_context(_start_watchdog(job, child))
+        stack.callback(watchdog.wait)  # Before its input is closed.
+        stack.callback(watchdog.kill)
+        return _wait(child, math.inf), False
     except KeyboardInterrupt:
         # The terminal has interrupted the child too, and it is saving its report.
-        try:
-            return child.wait(timeout=5), True
-        except subprocess.TimeoutExpired:
-            return 1, True
+        return _wait(child, 5), True
     finally:
         child.kill()
         child.wait()
-        signal.signal(signal.SIGTERM, previous)
+
+
+def _wait(child: subprocess.Popen[bytes], seconds: float) -> int:
+    """The exit status, or 1 if it takes longer. On Windows no signal is handled during a wait."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            return child.wait(0.1)
+    return 1
+
+
+def _start_watchdog(job: Job, child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+    """A process that cleans up if this one is killed. Windows ends a process in no gentler way.
+
+    It has a session or console of its own, and so outlives a closed terminal.
+    """
+    return subprocess.Popen(
+        _python(_WATCH, job, child.pid),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    )
+
+
+def clean_up(spool: str, pid: str) -> None:
+    """The watchdog's work: end the script, and put back what it replaced."""
+    with suppress(OSError):
+        os.kill(int(pid), getattr(signal, "SIGKILL", signal.SIGTERM))
+        time.sleep(0.5)  # It is not this process's child, so its end cannot be waited for.
+    _settle_files(Job(Path(spool)), finished=False)
 
 
 def describe_exit(status: int) -> str:
@@ -90,8 +139,8 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status:#x}" if status > 255 else f"exited with status {status}"
 
 
-def _settle_files(job: Job, finished: bool) -> bool:
-    """Restore or announce what the script replaced. False if a copy must be left for the user."""
+def _settle_files(job: Job, finished: bool) -> None:
+    """Restore or announce what the script replaced, and remove the copies if all went well."""
     settled = True
     for path, copy in kept_originals(job.originals):
         message = f"the script ran to its end, and overwrote or removed {path}"
@@ -106,5 +155,7 @@ def _settle_files(job: Job, finished: bool) -> bool:
             except OSError as error:
                 settled = False
                 message = f"cannot restore {path} ({error.strerror}): what it held is in {copy}"
-        print(f"opshim: {message}", file=sys.stderr)
-    return settled
+        with suppress(OSError):  # The terminal may be gone.
+            print(f"opshim: {message}", file=sys.stderr)
+    if settled:
+        shutil.rmtree(job.spool, ignore_errors=True)

@@ -44,7 +44,25 @@ def test_it_survives_a_torch_and_a_driver_that_hang(tmp_path):
     hang = "import time; time.sleep(600)"
     facts = doctor(tmp_path, {"torch.py": hang, "pyopencl.py": hang}, "--timeout", "1")
     assert facts["torch"]["problem"] == facts["opencl"]["problem"] == "it gave no answer in 1 s"
-    assert "torch does not load" in Diagnosis(facts).to_text()
+    text = " ".join(Diagnosis(facts).to_text().split())
+    assert "No answer in time: torch, OpenCL." in text and "--timeout" in text
+    assert "pip" not in text
+
+
+def test_a_slow_backend_is_not_called_broken():
+    slow = {"problem": "it gave no answer in 60 s", "timed_out": True}
+    package = {"name": "directml", "package": "torch-directml", "version": "0.2.5"}
+    facts = {
+        "opshim": "0.1.0",
+        "python": "3.12.1",
+        "platform": "Windows-11",
+        "torch": {"version": "2.4.1", "embeds": False},
+        "backends": [package | slow | {"loads_with_torch": False}],
+        "opencl": {"pyopencl": "2025.1", "devices": []},
+    }
+    text = " ".join(Diagnosis(facts).to_text().split())
+    assert "No answer in time: directml." in text and "--timeout" in text
+    assert not [word for word in ("pip", "not work", "No device") if word in text]
 
 
 def test_a_bare_windows_machine_is_told_what_to_install():
