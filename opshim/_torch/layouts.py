@@ -1,4 +1,4 @@
-"""Sparse layouts: their dispatch keys and their memory."""
+"""Sparse and nested layouts: their dispatch keys and their memory."""
 
 import torch
 from torch import Tensor
@@ -14,12 +14,18 @@ def sparse_keys(key: str) -> list[str]:
 
 
 def _is_key(name: str) -> bool:
+    """Torch raises on the names of some members of `DispatchKey`, such as NestedTensorMPS."""
     return torch._C._parse_dispatch_key(name) not in (None, DispatchKey.Undefined)
 
 
 def holds_sparse_tensors(key: str) -> bool:
     constructor = "aten::_sparse_coo_tensor_with_dims_and_tensors"
     return any(has_kernel(constructor, name) for name in sparse_keys(key)[:1])
+
+
+def holds_nested_tensors(key: str) -> bool:
+    nested = f"NestedTensor{key}"
+    return _is_key(nested) and has_kernel("aten::unbind.int", nested)
 
 
 def memory_ids(tensor: Tensor) -> set[int]:

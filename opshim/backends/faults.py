@@ -171,7 +171,7 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
         return lambda args, kwargs: False
     readers = _subjects(condition.arg, op)
     tests = _tensor_tests(condition, op)
-    given, values = condition.given, condition.value
+    given, values, items = condition.given, condition.value, condition.items
     bounded = condition.above is not None or condition.below is not None
 
     def holds(args: Args, kwargs: Kwargs) -> bool:
@@ -182,6 +182,8 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
             if values and (isinstance(value, Tensor) or _plain(value) not in values):
                 continue
             if bounded and not _is_between(_plain(value), condition.above, condition.below):
+                continue
+            if items and not (isinstance(value, list | tuple) and items == (*value[: len(items)],)):
                 continue
             if not tests:
                 return True
@@ -214,6 +216,8 @@ def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
     if (min_numel := condition.min_numel) is not None:
         factor = _factor(condition, op)
         tests.append(lambda *call: math.prod(sizes(*call)) * factor(*call[1:]) >= min_numel)
+    if condition.on_cpu is not None:
+        tests.append(lambda tensor, *_: tensor.is_cpu == condition.on_cpu)
     if condition.offset is not None:
         tests.append(lambda tensor, *_: bool(_byte_offset(tensor)) == condition.offset)
     if (alignment := condition.unaligned) is not None:

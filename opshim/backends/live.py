@@ -228,7 +228,7 @@ def _read(device_type: str) -> Backend:
     def name_device() -> str:
         if name == "directml":
             return module.device_name(module.default_device()) if directml.has_adapter() else ""
-        return module.get_device_name(0)
+        return torch.backends.mps.get_name() if name == "mps" else module.get_device_name(0)
 
     return Backend(
         name,

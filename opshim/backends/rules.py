@@ -139,8 +139,10 @@ _CONDITION_KINDS: dict[str, tuple[Check, str]] = {
     "holds": (is_text, "an argument's name"),
     "indivisible_by": (is_text, "an argument's name"),
     "not_dividing": (is_text, "an argument's name"),
+    "on_cpu": (is_flag, "true or false"),
     "offset": (is_flag, "true or false"),
     "unaligned": (lambda value: is_count(value) and value > 0, "a number of bytes"),
+    "items": (list_of(_is_plain), "a list of numbers, strings, booleans or null"),
     "above": (_is_number, "a number"),
     "below": (_is_number, "a number"),
     "given": (is_flag, "true or false"),
@@ -162,8 +164,10 @@ _PHRASES: dict[str, Any] = {
     "max_size": "has no size above {}",
     "indivisible_by": "has a size that {} does not divide",
     "not_dividing": "has a size that does not divide {}",
+    "on_cpu": {True: "is on the CPU", False: "is on the device"},
     "offset": {True: "starts inside its storage", False: "starts where its storage does"},
     "unaligned": "does not start at a multiple of {} bytes",
+    "items": "begins with {}",
     "above": "is above {}",
     "below": "is below {}",
     "given": {True: "is given", False: "is not given"},
@@ -174,7 +178,9 @@ _PHRASES: dict[str, Any] = {
 def _phrase(test: str, value: Any) -> str:
     if isinstance(value, bool):
         return _PHRASES[test][value]
-    return _PHRASES[test].format(" or ".join(map(str, value)) if isinstance(value, list) else value)
+    if isinstance(value, list):
+        value = (", " if test == "items" else " or ").join(map(str, value))
+    return _PHRASES[test].format(value)
 
 
 @dataclass(frozen=True)
@@ -201,7 +207,9 @@ class Condition:
     max_size: int | None = None
     indivisible_by: str | None = None
     not_dividing: str | None = None
+    on_cpu: bool | None = None
     offset: bool | None = None
+    items: tuple[Any, ...] = ()
     unaligned: int | None = None
     above: float | None = None
     below: float | None = None

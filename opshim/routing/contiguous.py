@@ -15,7 +15,8 @@ Function = Callable[..., Any]
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    if tensor.is_cpu or tensor.layout is not torch.strided:
+    # A device's kernel reads a 0-d CPU tensor itself, and MPS's may miss its offset.
+    if (tensor.is_cpu and tensor.dim()) or tensor.layout is not torch.strided:
         return True
     return tensor.is_contiguous() and not tensor.storage_offset()
 

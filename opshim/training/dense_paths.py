@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opshim._torch.arguments import map_tensors
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
+from opshim._torch.layouts import holds_nested_tensors
 from opshim._torch.schema import describe
 from opshim.training.stranded import Host
 
@@ -27,7 +28,7 @@ def _group_norm(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def install(stack: ExitStack, host: Host) -> None:
     kernels, backend = Kernels(), host.router.backend
     stack.callback(kernels.remove)
-    if not has_kernel("aten::unbind.int", "NestedTensor" + backend.key):
+    if not holds_nested_tensors(backend.key):
         # `nn.TransformerEncoder` asks this before it packs a padded batch.
         kernels.override(
             "aten::_nested_tensor_from_mask_left_aligned", backend.key, lambda *_: False

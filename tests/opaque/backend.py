@@ -28,17 +28,18 @@ class DeviceModule:
     manual_seed_all = staticmethod(torch.default_generator.manual_seed)
 
 
-def build():
+def build(source=SOURCE):
     root = Path(torch.__file__).parent
-    digest = hashlib.sha256(SOURCE.read_bytes() + f"{root}{torch.__version__}".encode())
+    digest = hashlib.sha256(source.read_bytes() + f"{root}{torch.__version__}".encode())
     library = Path(tempfile.gettempdir()) / f"opshim-opaque-{digest.hexdigest()[:16]}.so"
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}")
-        flags = ["-std=c++17", "-O0", "-shared", "-fPIC", f"-I{root / 'include'}"]
+        standard = "-std=c++17" if torch.__version__ < "2.12" else "-std=c++20"
+        flags = [standard, "-O0", "-shared", "-fPIC", f"-I{root / 'include'}"]
         flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
         links = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
         compiler = os.environ.get("CXX", "c++")
-        subprocess.run([compiler, *flags, SOURCE, *links, "-o", partial], check=True)
+        subprocess.run([compiler, *flags, source, *links, "-o", partial], check=True)
         partial.replace(library)
     return library
 

@@ -1,0 +1,47 @@
+"""Ops that torch calls only on MPS, and that have no CPU kernel to fall back to."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim.impls.decompositions.registry import decomposes
+
+aten = torch.ops.aten
+
+
+@decomposes("_scaled_dot_product_attention_math_for_mps")
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        zeros = torch.zeros_like(attn_mask, dtype=query.dtype)
+        attn_mask = zeros.masked_fill(attn_mask.logical_not(), -torch.inf)
+    return aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)
+
+
+@decomposes("linear_backward")
+def linear_backward(input: Tensor, grad: Tensor, weight: Tensor, mask: list[bool]) -> Any:
+    matrix = weight if weight.dim() == 2 else weight[None]
+    count = input.shape[:-1].numel()
+    rows, grads = input.reshape(count, matrix.shape[1]), grad.reshape(count, matrix.shape[0])
+    return (
+        grads.mm(matrix).view(input.shape) if mask[0] else None,
+        grads.t().mm(rows).view(weight.shape) if mask[1] else None,
+        grads.sum(0).view(weight.shape[:-1]) if mask[2] else None,
+    )
+
+
+@decomposes("max_pool2d_backward")
+def max_pool2d_backward(
+    grad: Tensor,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    window = kernel_size, stride, padding, dilation, ceil_mode
+    indices = aten.max_pool2d_with_indices(input, *window)[1]
+    return aten.max_pool2d_with_indices_backward(grad, input, *window, indices)
