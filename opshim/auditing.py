@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from opshim._torch.scripts import map_tree, own_tensors
+from opshim.backends import live
 from opshim.devices import discovery
 from opshim.devices.emulated import emulate
 from opshim.errors import InputError, UnsupportedOpError
@@ -37,6 +38,7 @@ def audit(
     `device` defaults to the accelerator, else emulated DirectML. `loss` maps the model's output to
     a number; without it the output's own `loss` is used, or else every output gets a gradient.
     `options` go to `patch()`. A gap that nothing serves is in the report; other errors are raised.
+    On a live out-of-tree backend, `verify` defaults to "once".
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"audit takes a torch.nn.Module, not {model!r:.80}")
@@ -49,7 +51,7 @@ def audit(
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
-        patch(**{"report": False, **options}) as session,
+        patch(**{"report": False, **audit_options(options, target)}) as session,
     ):
         try:
             train(_copy_of(model), args, kwargs, target, steps, loss, optimizer)
@@ -57,6 +59,14 @@ def audit(
             error = str(unserved)
     report = session.report
     return dataclasses.replace(report, notes=[*notes, *report.notes], error=error or report.error)
+
+
+def audit_options(options: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """`options`, with the `verify` that an audit has on this device unless it is told otherwise."""
+    backend = live.backend_of(device)
+    if backend.emulated or backend.name in live.BUILT_IN or options.get("trace") is False:
+        return options
+    return {"verify": "once", **options}
 
 
 def train(

@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from opshim._torch.ops import Op, qualified
 from opshim.backends.names import require_op
 from opshim.backends.profile import Fault, load_faults
 from opshim.errors import InputError
+from opshim.report.schema import VERIFIED
 
 ROUTES = ("custom", "opencl", "decomposition", "cpu")
+Verify = bool | Literal["once"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Options:
     routes: frozenset[str] = frozenset(ROUTES)
     #: Op name to route. A name without an overload covers all of them.
     force: Mapping[str, str] = field(default_factory=dict)
-    verify: bool = False
+    verify: Verify = False
     #: Whether the backend's known faults apply.
     faults: bool = True
     #: Faults from a saved report or profile.
@@ -36,27 +38,28 @@ class Options:
         """These options in a nested patch, which must not undo what keeps the outer one right."""
         return replace(
             self,
-            trace=self.trace or outer.verify,
+            trace=self.trace or bool(outer.verify),
             force={**outer.force, **self.force},
-            verify=self.verify or outer.verify,
+            verify=max(self.verify, outer.verify, key=VERIFIED.index),
             added_faults=(*outer.added_faults, *self.added_faults),
         )
 
 
 def parse(trace: Any, routes: Any, force: Any, verify: Any, faults: Any, float64: Any) -> Options:
-    for name, flag in (("trace", trace), ("verify", verify)):
-        if not isinstance(flag, bool):
-            raise InputError(f"{name} must be True or False, not {flag!r:.60}")
+    if not isinstance(trace, bool):
+        raise InputError(f"trace must be True or False, not {trace!r:.60}")
+    if not isinstance(verify, (bool, str)) or verify not in VERIFIED:
+        raise InputError(f"verify must be True or False, or 'once', not {verify!r:.60}")
     if float64 not in ("cpu", "downcast"):
         raise InputError(f"float64 must be 'cpu' or 'downcast', not {float64!r:.60}")
     if not isinstance(faults, (bool, str, os.PathLike)):
         raise InputError(f"faults must be True, False or a file's path, not {faults!r:.60}")
     return Options(
         # Verifying means looking at every op.
-        trace=trace or verify,
+        trace=trace or bool(verify),
         routes=_routes(routes),
         force=_force(force),
-        verify=verify,
+        verify="once" if verify == "once" else bool(verify),
         faults=faults is not False,
         added_faults=() if isinstance(faults, bool) else tuple(load_faults(faults)),
         float64=float64,

@@ -32,6 +32,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--opshim-report", metavar="FILE", help="also save the report: .json, .md, .html or .txt"
     )
+    group.addoption(
+        "--opshim-verify",
+        choices=("once", "always"),
+        help="compare the device's results with the CPU's: as verify='once', or as verify=True",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -39,6 +44,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if choice is None:
         if path is not None:
             raise pytest.UsageError("--opshim-report needs --opshim=BACKEND")
+        if config.getoption("opshim_verify") is not None:
+            raise pytest.UsageError("--opshim-verify needs --opshim=BACKEND")
         return
     try:
         config.pluginmanager.register(_Patched(config, choice, path), _NAME)
@@ -99,7 +106,9 @@ class _Patched:
         self._report: opshim.Report | None = None
 
     def pytest_sessionstart(self) -> None:
-        self._session = self._stack.enter_context(opshim.patch(report=False))
+        choice = self._config.getoption("opshim_verify")
+        patch = opshim.patch(report=False, verify="once" if choice == "once" else bool(choice))
+        self._session = self._stack.enter_context(patch)
 
     def pytest_report_header(self) -> str:
         return f"opshim: {self._session.report.backend_label}, as the device {self.chosen}"

@@ -20,6 +20,7 @@ from opshim.errors import InputError
 from opshim.files import StrPath, check_writable
 from opshim.recording import Recorder, environment
 from opshim.report import Report, format_for
+from opshim.report.schema import least_verified
 from opshim.routing.failures import message_of
 from opshim.tracing import Tracer
 
@@ -74,6 +75,8 @@ class Session:
         self._closed: scopes.Scope | None = None
         self._seconds = 0.0
         self._error: str | None = None
+        #: How each stay was verified, which an enclosing patch has a say in.
+        self._verified: set[options.Verify] = set()
         self._printed: set[tuple[str, str, str]] = set()
 
     @property
@@ -88,7 +91,12 @@ class Session:
                 backend = recorder.backend
                 key = backend.name, backend.emulated, backend.version
                 sums.setdefault(key, Recorder(backend)).absorb(recorder)
-        facts = {"traced": self._options.trace, "seconds": seconds, "error": self._error}
+        facts: dict[str, Any] = {
+            "traced": self._options.trace,
+            "seconds": seconds,
+            "error": self._error,
+        }
+        facts["verified"] = least_verified([*self._verified] or [self._options.verify])
         found = [recorder.report(**facts) for recorder in sums.values()]
         # A run that avoids a saved fault cannot find it again, and may save over that very file.
         given = [fault.to_dict() for fault in self._options.added_faults]
@@ -96,7 +104,7 @@ class Session:
             report.faults.extend(fault for fault in given if fault not in report.faults)
         if not found:
             nothing = {"name": "cpu", "emulated": False}
-            return [Report(nothing, environment=environment(), **facts)]  # type: ignore[arg-type]
+            return [Report(nothing, environment=environment(), **facts)]
         # An untraced run may leave no row. A GPU that is merely present is then the worse guess.
         found.sort(key=lambda report: report.backend["name"] not in live.BUILT_IN)
         return [report for report in found if report.ops or report.notes] or found[-1:]
@@ -157,6 +165,7 @@ class Session:
         with interception.lock:
             scope = scopes.open_scope(self._options, self._closed)
             self._closed = None
+            self._verified.add(scope.options.verify)
             self._open[scope] = perf_counter()
         try:
             _changed(thread)
@@ -240,7 +249,7 @@ def patch(
     trace: bool = ...,
     routes: Iterable[str] | None = ...,
     force: Mapping[Any, str] | None = ...,
-    verify: bool = ...,
+    verify: options.Verify = ...,
     faults: bool | StrPath = ...,
     float64: str = ...,
 ) -> Session: ...
@@ -252,7 +261,7 @@ def patch(
     trace: bool = True,
     routes: Iterable[str] | None = None,
     force: Mapping[Any, str] | None = None,
-    verify: bool = False,
+    verify: options.Verify = False,
     faults: bool | StrPath = True,
     float64: str = "cpu",
 ) -> Any:
@@ -263,6 +272,7 @@ def patch(
     routes: the routes allowed, out of "custom", "opencl", "decomposition" and "cpu".
     force: op name to route, whether or not the backend has the op. "native" lifts a known fault.
     verify: compare each new kind of call with the CPU, and route around the wrong ones.
+        "once" keeps the verdicts in the cache folder, so that later runs need not compare again.
     faults: apply the backend's known faults. A saved report's or profile's path adds its own.
     float64: where the device has none, keep such tensors on the "cpu" or "downcast" them.
     """

@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 
 from tests import suites
@@ -16,6 +18,15 @@ def pytest_cmdline_main(config):
     if len(wanted) < 2:
         return None
     return suites.run(wanted, [a for a in config.invocation_params.args if a not in config.args])
+
+
+def pytest_configure(config):
+    """Neither the tests nor the processes that they start may use the user's cache folder."""
+    folder = tempfile.TemporaryDirectory(prefix="opshim-cache-", ignore_cleanup_errors=True)
+    environment = pytest.MonkeyPatch()
+    environment.setenv("OPSHIM_CACHE_DIR", folder.name)
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(environment.undo)
 
 
 def pytest_collection_modifyitems(config, items):

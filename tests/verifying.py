@@ -7,6 +7,8 @@ from torch.nn import functional as F
 
 import opshim
 from benchmarks import workloads
+from opshim.backends import live
+from opshim.verify.drivers import driver_of
 from tests.support import rows
 
 
@@ -59,3 +61,23 @@ def run_reproduction(source, device):
     source, count = re.subn(r"^device = .*$", "", source, flags=re.MULTILINE)
     assert count == 1
     exec(source, {"device": device})
+
+
+def checked_bytes(report):
+    found = (re.match(r"([\d,]+) bytes were copied", note) for note in report.notes)
+    return sum(int(match[1].replace(",", "")) for match in found if match)
+
+
+def assert_an_audit_checks_once(device, cache, monkeypatch):
+    """On a live out-of-tree backend, whose driver must be known."""
+    monkeypatch.setenv("OPSHIM_CACHE_DIR", str(cache))
+    assert "driver" in driver_of(live.backend_of(device), 0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh())
+
+    def audit(rows, **options):
+        x = torch.randn(rows, 4)
+        return opshim.audit(model, x, device, optimizer=torch.optim.SGD, **options)
+
+    first, second, declined = audit(5), audit(9), audit(5, verify=False)
+    assert [report.verified for report in (first, second, declined)] == ["once", "once", False]
+    assert checked_bytes(first) > checked_bytes(second) == checked_bytes(declined) == 0

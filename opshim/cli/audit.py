@@ -6,7 +6,15 @@ import os
 import re
 
 from opshim.backends.profile import load_profile, shipped_profiles
-from opshim.cli.options import add_device_options, add_output_options, check_output, emit, notice
+from opshim.cli.options import (
+    add_device_options,
+    add_output_options,
+    add_verify_options,
+    check_output,
+    emit,
+    notice,
+    with_verify_joined,
+)
 from opshim.errors import InputError
 from opshim.report import Comparison, Report, percent
 from opshim.script import supervisor
@@ -38,9 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=int, default=3, metavar="N", help="optimizer steps to run (default: 3)"
     )
-    parser.add_argument(
-        "--verify", action="store_true", help="compare the device's results with the CPU's"
-    )
+    add_verify_options(parser, default="once on a live out-of-tree backend, else nothing")
     add_output_options(parser)
     parser.add_argument(
         "--fail-under",
@@ -52,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     cut = argv.index("--") if "--" in argv else len(argv)
-    args, unknown = parser.parse_known_args(argv[:cut])
+    args, unknown = parser.parse_known_args(with_verify_joined(argv[:cut]))
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}; the script's own go after --")
     args.script_args = argv[cut + 1 :]
@@ -78,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
             output_to_stderr=piped or len(profiles) > 1,
             backend=args.backend,
             emulate=pinned_profile(profile),
-            options={"verify": args.verify},
+            options={} if args.verify is None else {"verify": args.verify},
             steps=args.steps,
         )
         report = outcome.report

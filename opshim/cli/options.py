@@ -34,6 +34,26 @@ def add_device_options(parser: argparse.ArgumentParser, emulate_all: bool = Fals
     )
 
 
+def add_verify_options(parser: argparse.ArgumentParser, default: str) -> None:
+    """Add `--verify | --verify=once | --no-verify`. With none of them, `verify` is None."""
+    group = parser.add_mutually_exclusive_group()
+    # Three flags: an optional value would swallow the FILE in `--verify FILE`.
+    for flag, value, text in (
+        ("--verify", True, "compare the device's results with the CPU's, for each new shape"),
+        ("--verify=once", "once", "compare each kind of call once, and keep the verdicts"),
+        ("--no-verify", False, f"compare nothing (default: {default})"),
+    ):
+        group.add_argument(flag, dest="verify", action="store_const", const=value, help=text)
+
+
+def with_verify_joined(words: list[str]) -> list[str]:
+    """The options, with `--verify once` as the one word that the parser knows."""
+    for place in range(len(words)):
+        if words[place : place + 2] == ["--verify", "once"]:
+            return [*words[:place], "--verify=once", *words[place + 2 :]]
+    return words
+
+
 def chosen_device(args: argparse.Namespace) -> "torch.device":
     """The device that the options name; with neither, the accelerator, else emulated DirectML."""
     import opshim

@@ -4,7 +4,13 @@ import argparse
 import sys
 
 from opshim.cli.audit import pinned_profile
-from opshim.cli.options import add_device_options, check_output, notice
+from opshim.cli.options import (
+    add_device_options,
+    add_verify_options,
+    check_output,
+    notice,
+    with_verify_joined,
+)
 from opshim.errors import InputError
 from opshim.report import Report
 from opshim.script.job import Program
@@ -21,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="leave native ops unwatched and at full speed; gaps are still filled and counted",
     )
+    add_verify_options(parser, default="nothing")
     parser.add_argument(
         "-o",
         "--output",
@@ -37,8 +44,11 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
     # Cut by hand: argparse would drop a `--` among the script's arguments.
     cut = 0
     while cut < len(argv) and argv[cut].startswith("-") and argv[cut] not in ("-m", "--"):
-        cut += 2 if argv[cut] in ("--backend", "--emulate", "-o", "--output") else 1
-    args, words = parser.parse_args(argv[:cut]), argv[cut:]
+        has_value = argv[cut] in ("--backend", "--emulate", "-o", "--output")
+        cut += 2 if has_value or argv[cut : cut + 2] == ["--verify", "once"] else 1
+    args, words = parser.parse_args(with_verify_joined(argv[:cut])), argv[cut:]
+    if args.verify and args.no_trace:
+        parser.error("--verify has to watch every op, so it cannot go with --no-trace")
     is_module = words[:1] == ["-m"]
     if words[:1] in (["-m"], ["--"]):
         del words[0]
@@ -75,5 +85,5 @@ def run(args: argparse.Namespace) -> int:
         if report.gaps or path is not None:
             report.show(sys.stderr)
 
-    options = {"trace": not args.no_trace}
+    options = {"trace": not args.no_trace, "verify": args.verify or False}
     return runner.run(args.program, deliver, backend=args.backend, emulate=profile, options=options)

@@ -45,7 +45,7 @@ class Comparison(Renderable):
         pairs = zip(self.labels, self.reports, strict=True)
         notes: dict[str, list[str]] = {}
         for label, report in pairs:
-            for note in report.notes:
+            for note in view.remarks(report):
                 notes.setdefault(clip(note, 1000), []).append(label)
         for note, labels in notes.items():
             everyone = len(labels) == len(self.reports)

@@ -75,6 +75,8 @@ class Report(Renderable):
     seconds: float = 0.0
     error: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # keys that this release does not know
+    #: The `verify=` that held throughout the run. None if a saved report does not say.
+    verified: bool | str | None = None
 
     def is_gap(self, row: Row) -> bool:
         """Whether a row was not the backend's own to serve, or was forced away from it."""
@@ -154,6 +156,7 @@ class Report(Renderable):
                 "unserved": len(self.unserved),
             },
             "traced": self.traced,
+            "verified": self.verified,
             "seconds": self.seconds,
             "error": self.error,
             "notes": list(self.notes),
@@ -199,6 +202,7 @@ class Report(Renderable):
             faults=_distinct(fault for part in parts for fault in part.faults),
             notes=[*notes, f"Merged from {len(parts)} reports: calls, times and bytes are sums."],
             traced=all(part.traced for part in parts),
+            verified=schema.least_verified([part.verified for part in parts]),
             seconds=sum(part.seconds for part in parts),
             error="\n".join(_distinct(part.error for part in parts if part.error)) or None,
             extra={key: value for part in reversed(parts) for key, value in part.extra.items()},

@@ -12,6 +12,8 @@ SIZE_LIMIT = 64 * 2**20
 STATUSES = ("native", "missing", "failed", "wrong")
 ROUTES = ("native", "custom", "decomposition", "opencl", "cpu", "none")
 PHASES = ("forward", "backward", "optimizer")
+#: How a run's results were checked against the CPU's, from the least to the most.
+VERIFIED = (False, "once", True)
 #: The reason of a row that the backend could have served. It is no gap.
 FOR_SPEED = "opshim's kernels are faster here"
 
@@ -46,6 +48,7 @@ _REPORT_OPTIONAL = {
     "faults": _list_of("a list of objects", _OBJECT),
     "notes": _TEXTS,
     "traced": _FLAG,
+    "verified": _Rule('true, false or "once"', lambda v: isinstance(v, bool) or v == "once"),
     "seconds": _TIME,
     "error": _TEXT,
 }
@@ -63,6 +66,11 @@ _ROW_OPTIONAL = {
     "reason": _TEXT,
     "reproduction": _TEXT,
 }
+
+
+def least_verified(levels: list[Any]) -> Any:
+    """What can be said of several runs together. None stands for a run that does not say."""
+    return min(levels, key=(False, None, *VERIFIED[1:]).index)
 
 
 def kind_of(data: Any) -> str | None:

@@ -31,6 +31,11 @@ ROUTE_TONES: dict[str, Tone] = {
     "none": "bad",
 }
 STATUS_TONES: dict[str, Tone] = {"failed": "warn", "wrong": "bad"}
+_CHECKED: dict[object, str] = {
+    False: "Results were not checked against the CPU.",
+    "once": "Results were checked against the CPU once for each kind of call, now or earlier.",
+    True: "Results were checked against the CPU for each new shape of call.",
+}
 
 _COSTS = [Column("calls", "number"), Column("time", "number")]
 _GAP_COLUMNS = [
@@ -79,10 +84,16 @@ def describe(report: Report) -> Document:
         calls = count(sum(row.calls for row in native), "call")
         summary = f"The backend served {calls} of {count(len({row.op for row in native}), 'op')}."
         blocks.append(Fold(summary, [Table(_NATIVE_COLUMNS, lines)]))
-    blocks += [Paragraph(clip(note, 1000)) for note in report.notes]
+    blocks += [Paragraph(clip(note, 1000)) for note in remarks(report)]
     if facts := environment_facts(report):
         blocks.append(Paragraph(facts, "muted"))
     return Document(f"opshim report: {clip(report.backend_label, 200)}", blocks)
+
+
+def remarks(report: Report) -> list[str]:
+    """Whether the results were checked, and then the notes."""
+    checked = _CHECKED.get(report.verified)
+    return [checked, *report.notes] if checked else report.notes
 
 
 def _for_speed(report: Report) -> list[Block]:

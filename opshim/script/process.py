@@ -17,6 +17,7 @@ import torch
 
 import opshim
 from opshim._torch.python_device import slot_is_taken
+from opshim.auditing import audit_options
 from opshim.backends import live
 from opshim.errors import InputError
 from opshim.replacing import around, replace
@@ -38,7 +39,8 @@ class Process:
         self.notes: list[str] = []
         self.device = self._open_device(quiet=is_worker)
         self._stack = stack = ExitStack()
-        self._session = stack.enter_context(opshim.patch(report=False, **job.options))
+        options = audit_options(job.options, self.device) if job.is_audit else job.options
+        self._session = stack.enter_context(opshim.patch(report=False, **options))
         atexit.register(stack.close)
         self._start_counting(inherited=None)
         self._saving = threading.RLock()

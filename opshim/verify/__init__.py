@@ -1,4 +1,4 @@
-"""`verify=True`: comparing what the device computes with the CPU's result."""
+"""`verify=`: comparing what the device computes with the CPU's result."""
 
 from opshim.verify.verifier import Verifier
 

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import map_tensors, memory_id, tensors_in, written_tensors
+from opshim._torch.arguments import has_storage, map_tensors, memory_id, tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim.backends.faults import dtype_name
 from opshim.errors import Declined
 from opshim.impls import cpu_kernels, transfer
 from opshim.verify import tolerance
@@ -60,7 +61,8 @@ def read(tensor: Tensor) -> Tensor:
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
-    if not tensor.numel():
+    # DirectML gives every view the offset 0, so the two halves of a tensor look like one place.
+    if not tensor.numel() or not has_storage(tensor):
         return (id(tensor),)
     return memory_id(tensor), *transfer.place_of(tensor)
 
@@ -73,6 +75,17 @@ def _bits(tensor: Tensor) -> Tensor:
     """The elements as integers: a NaN then equals itself, and every dtype can be compared."""
     flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8 if tensor.element_size() % 4 else torch.int32)
+
+
+def _has_nonzero(tensor: Tensor) -> bool:
+    # Not by its bits, which are set in -0.0.
+    return bool((tolerance.widened(tensor) if is_inexact(tensor) else _bits(tensor)).any())
+
+
+def _changes(before: Tensor, after: Tensor) -> int:
+    """How many bytes lie in the elements that differ."""
+    differs = (_bits(before) != _bits(after)).view(before.numel(), -1).any(1)
+    return int(differs.sum()) * before.element_size()
 
 
 def _flat(value: Any) -> list[Any]:
@@ -95,24 +108,66 @@ class Reference:
         self._written = written_tensors(op, args, kwargs)
         if any(transfer.span(tensor) < tensor.numel() for tensor in self._written):
             raise Declined("several of the elements to write share their memory")
-        self._aliases = {id(tensor): tensor.detach() for tensor in self._written}
+        self._aliases = {key: tensor.detach() for key, tensor in self._tensors.items()}
+        # An opaque view may be a copy of its part of the base, which the backend must keep in step.
+        bases = [t._base for t in self._written if t._base is not None and not has_storage(t)]
+        self._bases = {id(base): read(base) for base in bases}
         self._arguments = describe(op).bind(*self._on_host(lambda tensor: tensor))
         outs = [self._arguments[name] for name in describe(op).outs]
         self._inputs = [t for t in self._before.values() if all(t is not o for o in outs)]
-        self._expected = self._run(lambda tensor: tensor)
+        self._expected, hosts = self._run(lambda tensor: tensor)
+        #: The arguments to which the CPU gives new values.
+        self._changed = [
+            tensor
+            for tensor, host in zip(self._written, hosts, strict=True)
+            if not _identical(self._before[self._places[id(tensor)]], host)
+        ]
         self._noise: list[Tensor | None] | None = None
         #: The difference is a lack of digits, which depends on the values and not on their layout.
         self.only_inaccurate = False
 
     def difference(self, result: Any) -> str | None:
         """What is wrong with the device's `result` and the state of the arguments, if anything."""
+        if retyped := self._retyped_argument():
+            return retyped
         actual = self._effects(result, self.args, self.kwargs)
         shares = self._shares(actual, (*self.args, *self.kwargs.values()))
         actual = [read(value) if isinstance(value, Tensor) else value for value in actual]
-        found = self._wrong_result(actual) or self._stray_write()
+        found = self._wrong_result(actual) or self._stray_write() or self._unshared_write()
         if not found and shares and not self._shares(self._expected, self._before.values()):
             return "its result shares memory with an input, where the CPU's is a new tensor"
         return found
+
+    def _retyped_argument(self) -> str | None:
+        for key, tensor in self._tensors.items():
+            was = self._before[self._places[key]].dtype
+            if tensor.dtype != was:
+                return f"it turns a {dtype_name(was)} argument into {dtype_name(tensor.dtype)}"
+        return None
+
+    def lost_write(self) -> str | None:
+        """The one thing that can go wrong in a round trip: that its result does not arrive."""
+        for tensor in () if self._is_random() else self._changed:
+            if _identical(self._before[self._places[id(tensor)]], read(tensor)):
+                return "it leaves its argument as it was"
+        return self._unshared_write()
+
+    def _unshared_write(self) -> str | None:
+        """Whether what the call wrote is hidden from other tensors on the same memory."""
+        for tensor in self._written:
+            before, alias = self._before[self._places[id(tensor)]], self._aliases[id(tensor)]
+            if not tensor.numel() or (tensor.shape, tensor.dtype) != (before.shape, before.dtype):
+                continue  # A tensor that is resized may move.
+            if has_storage(tensor) and memory_id(tensor) == memory_id(alias):
+                continue
+            after, base = read(tensor), tensor._base
+            if base is not None and id(base) in self._bases:
+                # Counted, since an opaque view does not tell where in its base it lies.
+                if _changes(self._bases[id(base)], read(base)) < _changes(before, after):
+                    return "what it writes to a view does not reach the view's base"
+            elif not _identical(after, read(alias)):
+                return "what it writes does not reach the other views of its argument"
+        return None
 
     def _shares(self, effects: list[Any], inputs: Iterable[Any]) -> bool:
         """Whether an op that writes nothing returns an input's memory as its first result."""
@@ -125,7 +180,12 @@ class Reference:
     def is_telling(self) -> bool:
         """Whether agreement means much. Many wrong kernels are right on a tensor of zeros."""
         tensors = [value for value in self._expected if isinstance(value, Tensor)]
-        return not self._inputs or any(_bits(tensor).any() for tensor in tensors[:1])
+        only_writes = self._written and None not in describe(self.op).returns
+        if only_writes and not self._changed:
+            return False  # A write that changes nothing cannot be told from one that is lost.
+        if not self._inputs or "zero" in family(self.op).replace("nonzero", ""):
+            return True
+        return any(_has_nonzero(tensor) for tensor in tensors[:1])
 
     def _on_host(self, change: Callable[[Tensor], Tensor]) -> tuple[list[Any], dict[str, Any]]:
         hosts = {place: change(tensor) for place, tensor in self._before.items()}
@@ -139,7 +199,8 @@ class Reference:
 
         return list(map(stand_in, self.args)), {k: stand_in(v) for k, v in self.kwargs.items()}
 
-    def _run(self, change: Callable[[Tensor], Tensor]) -> list[Any]:
+    def _run(self, change: Callable[[Tensor], Tensor]) -> tuple[list[Any], list[Tensor]]:
+        """The effects on the CPU, and the arguments that were written there."""
         written = {id(self._before[self._places[id(tensor)]]) for tensor in self._written}
         args, kwargs = self._on_host(lambda t: change(t.clone() if id(t) in written else t))
         # Checking a random op must not change the numbers that the program draws next.
@@ -151,7 +212,7 @@ class Reference:
         finally:
             self._drew = not torch.equal(state, torch.default_generator.get_state())
             torch.default_generator.set_state(state)
-        return self._effects(result, args, kwargs)
+        return self._effects(result, args, kwargs), written_tensors(self.op, args, kwargs)
 
     def _effects(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The results, then the written arguments that are not among them."""
@@ -278,7 +339,7 @@ class Reference:
         noise: list[Tensor | None] = [None] * len(expected)
         for _ in range(_TRIALS):
             try:
-                trial = self._comparable(self._run(shaken))
+                trial = self._comparable(self._run(shaken)[0])
             except (RuntimeError, IndexError):
                 continue  # The shaken input left the op's domain.
             for index, (moved, still) in enumerate(zip(trial, expected, strict=True)):
@@ -295,7 +356,7 @@ class Reference:
             if self._was_restrided(key):
                 return "it changes the strides of the view that it should write to"
             before, sharers = self._before[self._places[key]], targets.count(memory_id(tensor))
-            if not sharers and not _identical(before, read(tensor)):
+            if not sharers and not _identical(before, read(tensor)) and not self._is_twin(tensor):
                 return "it changes an input that it should only read"
             is_alone = sharers == 1 and any(tensor is target for target in self._written)
             has_gaps = is_alone and _skips_memory(tensor) and _skips_memory(before)
@@ -303,9 +364,18 @@ class Reference:
                 return "it writes outside the strided view that it was given"
         return None
 
+    def _is_twin(self, tensor: Tensor) -> bool:
+        """Whether an input changed along with a target: an opaque `detach()` names no base."""
+        before = self._before[self._places[id(tensor)]]
+        return not has_storage(tensor) and any(
+            _identical(before, self._before[self._places[id(target)]])
+            and _identical(read(tensor), read(target))
+            for target in self._written
+        )
+
     def _was_restrided(self, key: int) -> bool:
-        tensor, given = self._tensors[key], self._aliases.get(key)
-        if given is None or given.shape != tensor.shape or not _skips_memory(given):
+        tensor, given = self._tensors[key], self._aliases[key]
+        if given.shape != tensor.shape or not _skips_memory(given):
             return False
         return transfer.span(given) != transfer.span(tensor)
 
@@ -313,13 +383,15 @@ class Reference:
         """Undo whatever the call did to its arguments."""
         for key, tensor in self._tensors.items():
             before = self._before[self._places[key]]
-            if tensor.dtype != before.dtype:
+            has_moved = has_storage(tensor) and memory_id(tensor) != memory_id(self._aliases[key])
+            if tensor.dtype != before.dtype or has_moved:
                 tensor.data = self._aliases[key]
             if self._was_restrided(key):
                 tensor.as_strided_(before.shape, self._aliases[key].stride())
             if tensor.shape != before.shape:
                 tensor.resize_(before.shape)
-            if key not in self._aliases and _identical(before, read(tensor)):
+            is_written = any(tensor is target for target in self._written)
+            if not is_written and _identical(before, read(tensor)):
                 continue
             if tensor.is_cpu:
                 tensor.copy_(before)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,38 +11,39 @@ from typing import Any
 import torch
 
 from opshim import scopes
-from opshim._torch.arguments import tensors_in, with_tensors_for_numbers
+from opshim._torch.arguments import accelerator_in, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.modes import without_autograd_or_autocast, without_modes, without_torch_function
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
-from opshim.backends.faults import fault_from_call, matches
+from opshim.backends.faults import fault_from_call
 from opshim.backends.live import Backend
 from opshim.backends.rules import Condition, Fault
 from opshim.errors import KernelError
+from opshim.impls import opencl
 from opshim.reproduction import reproduce
-from opshim.routing import Gap, Router, guards
+from opshim.routing import Gap, Router, guards, speed
 from opshim.routing.failures import is_final, message_of
 from opshim.routing.router import Args, Kwargs
-from opshim.routing.signatures import Memory, kind_of
+from opshim.routing.signatures import kind_of
 from opshim.routing.state import TracedCall, claim_bytes, state, unreported_bytes
 from opshim.training.limits import Limits
+from opshim.verify.circumstances import setup_of, switches
+from opshim.verify.findings import Findings
 from opshim.verify.gradients import GradientReference, rehearse
 from opshim.verify.reference import Reference, is_checkable
-from opshim.verify.signatures import signature
+from opshim.verify.signatures import kind, signature
+from opshim.verify.verdicts import Verdicts
 
-# A signature whose results were all zeros is checked again, up to this many times in all.
-_CHECKS = 3
-# An op with more kinds of wrong call than this is not trusted with any.
-_MOST_FAULTS = 12
 _META = torch.device("meta")
 
 
 class Verifier:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._checks_left: Memory[int] = Memory()
-        self._faults: dict[Op, list[Fault]] = {}
+        self._findings = Findings()
+        #: Under verify="once", those of each device and each state of torch's switches.
+        self._lasting: dict[Hashable, Findings] = {}
 
     def call(self, op: Op, args: Args, kwargs: Kwargs, run: Kernel) -> Any:
         """The right result of a traced call. `run` makes the call as usual."""
@@ -50,39 +51,93 @@ class Verifier:
             return run(*args, **kwargs)
         if self._router.options.float64 == "downcast" and self._is_lowered(op, args, kwargs):
             return run(*args, **kwargs)
-        fault = self._fault_for(op, args, kwargs)
-        key = signature(op, args, kwargs), fault and fault.avoid
-        left = self._checks_left.get(key, _CHECKS)
-        reference = self._reference(Reference, op, args, kwargs) if left else None
+        findings = self._findings_for(args, kwargs)
+        fault = self._fault_for(findings, op, args, kwargs)
+        alike = self._alike(op, args, kwargs)
+        if not findings.is_due((alike, fault and fault.avoid)):
+            return self._attempt(op, args, kwargs, run, fault)[0]
+        reference = self._reference(Reference, op, args, kwargs)
+        is_diverted = self._is_diverted(op, args, kwargs, run)
         while True:
             result, route = self._attempt(op, args, kwargs, run, fault)
-            # The CPU is the reference itself, and the user's function may differ on purpose.
-            if reference is None or route in ("cpu", "custom"):
+            # The user's function may differ on purpose.
+            if reference is None or route == "custom":
                 break
+            if route == "cpu" and not (fault or is_diverted):
+                route = None  # A backend's kernel that goes through the CPU can still be wrong.
             with self._own_work(op), without_autograd_or_autocast():
-                difference = reference.difference(result)
+                # A round trip is the reference itself, but it has to write to the device too.
+                is_trip = route == "cpu"
+                difference = reference.lost_write() if is_trip else reference.difference(result)
                 if difference is None:
-                    self._checks_left.remember(key, 0 if reference.is_telling() else left - 1)
-                    return result
+                    break
                 reference.restore()
+            if route == "cpu" or (fault is not None and (route in fault.avoid or route is None)):
+                raise RuntimeError(f"no route gives a right {op.name()}: {difference}")
             if fault is None:
                 blamed = f"by the {route} route: " if route not in (None, "native") else ""
                 fault = fault_from_call(op, args, kwargs, "wrong", blamed + difference)
                 if reference.only_inaccurate:
                     when = (Condition(c.arg, c.dtype, value=c.value) for c in fault.when)
                     fault = replace(fault, when=tuple(dict.fromkeys(when)))
-            elif route in fault.avoid or route is None:
-                raise RuntimeError(f"no route gives a right {op.name()}: {difference}")
             else:
                 self._router.recorder.tally(op, "wrong", route).calls -= 1
             avoid = (*fault.avoid, route) if route else fault.avoid
-            fault = self._learn(op, replace(fault, avoid=avoid))
-            key = key[0], fault.avoid
-        if left:
-            self._checks_left.remember(key, 0)
-            if reference is None and route not in ("cpu", "custom"):
+            fault = self._learn(findings, replace(fault, avoid=avoid))
+        # Only now: a fault that no route cures would stop every like call of every later run.
+        findings.keep(fault)
+        key = alike, fault and fault.avoid
+        if reference is None or route == "custom":
+            findings.settle(key)
+            if route not in ("cpu", "custom"):
                 self._router.recorder.note(f"{op.name()} was not verified: the CPU cannot run it.")
+        else:
+            with self._own_work(op):
+                for_good = route == "cpu" or reference.is_telling()
+            findings.settle(key, for_good, bool(findings.verdicts) and self._will_recur(op, route))
         return result
+
+    def _findings_for(self, args: Args, kwargs: Kwargs) -> Findings:
+        router = self._router
+        if router.options.verify != "once":
+            return self._findings
+        device = accelerator_in(args, kwargs) or router.backend.device
+        key = device.index or 0, switches(device.type)
+        if key not in self._lasting:
+            setup = repr((setup_of(router, key[0]), key[1]))
+            # The router's recorder is a new one each time that its session is entered.
+            self._lasting[key] = Findings(Verdicts(setup, lambda text: router.recorder.note(text)))
+        return self._lasting[key]
+
+    def _alike(self, op: Op, args: Args, kwargs: Kwargs) -> Hashable:
+        """Equal for the calls that one check stands for."""
+        router = self._router
+        if router.options.verify != "once":
+            return signature(op, args, kwargs)
+        # A rule may divert some calls of a kind, by their size or values, and not the others.
+        rule = router.fault_for(op, args, kwargs)
+        is_slow = speed.is_slow(router, op, args, kwargs)
+        return kind(op, args, kwargs), rule and rule.when, is_slow
+
+    def _is_diverted(self, op: Op, args: Args, kwargs: Kwargs, run: Kernel) -> bool:
+        """Whether the call is known not to reach a kernel of the backend."""
+        router, backend = self._router, self._router.backend
+        if backend.is_missing(backend.kernel_of(op)):
+            return True
+        return guards.gap_of(router, op, run, args, kwargs) is not None
+
+    def _will_recur(self, op: Op, route: str | None) -> bool:
+        """Whether a later run of the same setup is sure to serve such a call in the same way."""
+        router, backend, call = self._router, self._router.backend, state.call
+        assert call is not None
+        if call.gaps and router.rescuer.history(op).failures:
+            return False  # The kernel raised, but may take the call at another size.
+        if backend.native_route == "opencl" or opencl.shares_buffers(backend):
+            return all(taken != "custom" for _, taken in call.gaps)
+        # Staged products run on an OpenCL driver that is no part of the setup, and may come and go.
+        if route == "cpu" and "opencl" in router.options.routes and opencl.find(op, backend, False):
+            return False
+        return all(taken not in ("custom", "opencl") for _, taken in call.gaps)
 
     def _is_lowered(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
         """Whether the call asks for float64, and gets float32 because the user chose so."""
@@ -113,7 +168,7 @@ class Verifier:
     def install(self, stack: ExitStack) -> None:
         """Stand in front of the kernels on the backend's Autograd key, which no mode sees.
 
-        Any traced patch rescues those that raise. Only verify=True compares their values.
+        Any traced patch rescues those that raise. Only a verified one compares their values.
         """
         backend, kernels = self._router.backend, Kernels()
         stack.callback(kernels.remove)
@@ -125,13 +180,20 @@ class Verifier:
         router = self._router
         tensors = tensors_in((*args, *kwargs.values()))
         needs_grad = tuple(torch.is_grad_enabled() and t.requires_grad for t in tensors)
-        fault = self._fault_for(op, args, kwargs)
+        findings = self._findings_for(args, kwargs)
+        fault = self._fault_for(findings, op, args, kwargs)
         if fault is None and guards.gap_of(router, op, native, args, kwargs) is None:
-            alike = signature(op, args, kwargs) if router.options.verify else kind_of(args, kwargs)
-            key = op, alike, needs_grad
-            if key not in self._checks_left:
-                self._checks_left.remember(key, 0)
-                fault = self._check_with_gradients(op, native, args, kwargs)
+            verify = router.options.verify
+            alike = self._alike(op, args, kwargs) if verify else (op, kind_of(args, kwargs))
+            key = alike, "gradients", needs_grad
+            if findings.is_due(key):
+                findings.settle(key)
+                fault, was_compared = self._check_with_gradients(op, native, args, kwargs)
+                if fault is not None:
+                    fault = self._learn(findings, fault)
+                    findings.keep(fault)
+                else:
+                    findings.settle(key, lasting=was_compared)
         if fault is None:
             return native(*args, **kwargs)
         if any(needs_grad) or not router.options.verify:
@@ -153,8 +215,11 @@ class Verifier:
 
     def _check_with_gradients(
         self, op: Op, native: Kernel, args: Args, kwargs: Kwargs
-    ) -> Fault | None:
-        """Once it is in the graph, a backward that raises is past rescue. So it is tried first."""
+    ) -> tuple[Fault | None, bool]:
+        """The fault, and whether the results were compared with the CPU's.
+
+        Once it is in the graph, a backward that raises is past rescue. So it is tried first.
+        """
         verify = self._router.options.verify
         reference = self._reference(GradientReference, op, args, kwargs) if verify else None
         status, reason = "wrong", None
@@ -165,34 +230,34 @@ class Verifier:
                 elif not describe(op).is_random:
                     rehearse(op, native, args, kwargs)
         except Exception as error:
+            reference = None
             # The real call is left to raise what is no gap, such as the user's own mistake.
             if not is_final(error) and self._reference(GradientReference, op, args, kwargs):
                 status, reason = "failed", message_of(error)
         if reason is None:
-            return None
+            return None, reference is not None
         # A retry on contiguous copies would run below autograd, where this kernel is not.
         fault = replace(fault_from_call(op, args, kwargs, status, reason), avoid=("native",))
-        return self._learn(op, fault)
+        return fault, reference is not None
 
-    def _fault_for(self, op: Op, args: Args, kwargs: Kwargs) -> Fault | None:
-        return next((f for f in self._faults.get(op, ()) if matches(f, op, args, kwargs)), None)
+    def _fault_for(self, findings: Findings, op: Op, args: Args, kwargs: Kwargs) -> Fault | None:
+        fault = findings.fault_for(op, args, kwargs)
+        if fault is not None:
+            self._router.learn(fault)  # One from an earlier run belongs in this report too.
+        return fault
 
-    def _learn(self, op: Op, fault: Fault) -> Fault:
-        others = [other for other in self._faults.get(op, ()) if other.when != fault.when]
-        if len(others) >= _MOST_FAULTS:
-            avoid = {route: None for known in (fault, *others) for route in known.avoid}
-            fault, others = replace(fault, when=(), avoid=tuple(avoid)), []
-        self._faults[op] = [fault, *others]
+    def _learn(self, findings: Findings, fault: Fault) -> Fault:
+        fault = findings.add(fault)
         self._router.learn(fault)
         return fault
 
-    def _reference(self, kind: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def _reference(self, make: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> Any:
         """None if the CPU refuses the call. If that is the user's mistake, the device will too."""
         try:
             with self._own_work(op), ExitStack() as stack:
-                if kind is Reference:
+                if make is Reference:
                     stack.enter_context(without_autograd_or_autocast())
-                return kind(op, with_tensors_for_numbers(op, args), kwargs)
+                return make(op, with_tensors_for_numbers(op, args), kwargs)
         except KernelError:
             raise  # An earlier op's, which reading the arguments brought to light.
         except Exception:

@@ -31,7 +31,9 @@ def run_pytest(tmp_path):
 
 
 def test_tests_run_patched_with_one_report(run_pytest, tmp_path):
-    done = run_pytest(PROJECT, "-Werror", "--opshim=directml", "--opshim-report=out/r.json")
+    options = "--opshim=directml", "--opshim-report=out/r.json", "--opshim-verify=once"
+    done = run_pytest(PROJECT, "-Werror", *options)
+    assert "once for each kind of call" in done.stdout
     assert done.returncode == 1, done.stdout + done.stderr
     assert "1 failed, 2 passed" in done.stdout
     assert (done.stdout + done.stderr).count("opshim report: directml") == 1

@@ -1,6 +1,5 @@
 import copy
 import json
-import warnings
 
 import pytest
 import torch
@@ -19,24 +18,6 @@ from tests.verifying import (
 )
 
 aten = torch.ops.aten
-
-
-@pytest.fixture
-def plant(device):
-    """Puts a kernel in the backend's place. It gets CPU copies, unless `raw`."""
-    library = torch.library.Library("aten", "IMPL")
-
-    def add(name, function, key="PrivateUse1", raw=False):
-        def on_host(*args, **kwargs):
-            hosts = [x.cpu() if isinstance(x, torch.Tensor) else x for x in args]
-            return function(*hosts, **kwargs).to(device)
-
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            library.impl(name, function if raw else on_host, key)
-
-    yield add
-    library._destroy()
 
 
 def verified(**options):
@@ -331,7 +312,7 @@ def test_what_is_remembered_does_not_grow_with_the_shapes(device, plant, monkeyp
                 ).tanh()
             sizes.append(len(session.report.to_json()))
         router = opshim.scopes.router_for(opshim.backends.live.backend_of(device))
-        assert len(router.verifier._checks_left) <= 50
+        assert len(router.verifier._findings._checks_left) <= 50
     assert sizes[1] < sizes[0] * 1.02
 
 
@@ -392,3 +373,39 @@ def test_a_move_to_the_meta_device_has_nothing_to_verify(device):
     with verified():
         x = torch.ones(2).to(device)
         assert x.to("meta").is_meta and torch.ones_like(x, device="meta").is_meta
+
+
+def retype_input(x, other):
+    result = torch.maximum(x, x).copy_(x.cpu() * other.cpu())
+    other.data = other.bool()
+    return result
+
+
+def test_an_input_whose_dtype_is_changed(device, plant):
+    plant("aten::mul.Tensor", retype_input, raw=True)
+    x, y = torch.tensor([2.0, 3.0]).to(device), torch.tensor([4.0, 0.0]).to(device)
+    with verified() as session:
+        assert (x * y).tolist() == [8, 0]
+    torch.testing.assert_close(y.cpu(), torch.tensor([4.0, 0.0]))
+    assert wrong(session)["aten::mul.Tensor"].reason == "it turns a float32 argument into bool"
+
+
+def test_a_write_that_other_views_never_see(device, plant):
+    def move(x):
+        x.data = (-x.cpu()).to(device)
+        return x
+
+    plant("aten::neg_", move, raw=True)
+    base = torch.ones(4).to(device)
+    with verified() as session:
+        other = base.view(2, 2)
+        base[2:].neg_()
+    assert other.tolist() == [[1, 1], [-1, -1]]
+    assert "other views" in wrong(session)["aten::neg_"].reason
+
+
+def test_a_write_that_changes_nothing_does_not_vouch_for_a_kernel(device, plant):
+    plant("aten::abs_", lambda x: x, raw=True)
+    with verified():
+        results = [torch.full((2,), value).to(device).abs_().tolist() for value in (1.0, -1.0)]
+    assert results == [[1, 1], [1, 1]]

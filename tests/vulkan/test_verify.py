@@ -11,3 +11,7 @@ def test_the_workloads_raise_no_alarm(device, name):
 
 def test_open_results_raise_no_alarm(device):
     verifying.assert_open_results_raise_no_alarm(device)
+
+
+def test_an_audit_checks_once(device, tmp_path, monkeypatch):
+    verifying.assert_an_audit_checks_once(device, tmp_path, monkeypatch)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
+from opshim.cache import cache_folder
 from opshim.errors import Declined
 from opshim.impls.opencl.runtime import Runtime
 
@@ -24,12 +24,7 @@ class BuildError(Declined):
 
 def cache_directory() -> Path:
     """Where compiled programs and tuning results are kept. It may not exist yet."""
-    chosen = os.environ.get("OPSHIM_CACHE_DIR")
-    if chosen:
-        return Path(chosen) / "opencl"
-    from platformdirs import user_cache_path
-
-    return user_cache_path("opshim", appauthor=False) / "opencl"
+    return cache_folder() / "opencl"
 
 
 def build(runtime: Runtime, source: str) -> Any:
