@@ -17,9 +17,9 @@ _SECONDS = 300
 
 
 class Worker:
-    def __init__(self, mode, how, name):
-        """`how` and `name` are opshim's flag for a device and its value."""
-        launcher = ["-m", "opshim", "run", how, name] if mode == "run" else []
+    def __init__(self, mode, how, name, opshim=("-m", "opshim")):
+        """`how` and `name` are the flag for a device and its value. `opshim` starts its command."""
+        launcher = [*opshim, "run", how, name] if mode == "run" else []
         self._command = [sys.executable, *launcher, "-m", f"{__package__}.worker", mode, how, name]
         self._process = None
         #: The ops that the latest program sent through the CPU.

@@ -1,0 +1,43 @@
+"""The fuzzer's quick slice. A suite gives the fixtures `device` and `run_worker`.
+
+Each program must be right patched, which covers the programs that are right unpatched too.
+"""
+
+import contextlib
+import functools
+
+import pytest
+
+import opshim
+from tests.shared.fuzzing import programs
+from tests.shared.fuzzing.generation import generate
+
+SEEDS = range(24)
+
+
+@functools.cache
+def _cases():
+    return [(program, programs.expect(program)) for program in map(generate, SEEDS)]
+
+
+def _check(attempt):
+    for program, expected in _cases():
+        if failure := attempt(program, expected):
+            program, failure = programs.shrink(program, failure, attempt)
+            pytest.fail(f"seed {program.seed}: {failure}\n{program.source}", pytrace=False)
+
+
+@pytest.mark.parametrize("trace", [True, False], ids=["traced", "untraced"])
+def test_random_programs_give_the_results_of_the_cpu(device, trace):
+    def attempt(program, expected):
+        seen = programs.observe(programs.define(program.source), device, program.calls)
+        return programs.difference(program, seen, expected)
+
+    _cases()  # The CPU's results are taken outside the patch.
+    with opshim.patch(trace=trace, report=False):
+        _check(attempt)
+
+
+def test_random_programs_give_the_results_of_the_cpu_under_opshim_run(run_worker):
+    with contextlib.closing(run_worker):
+        _check(run_worker.attempt)
