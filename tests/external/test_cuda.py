@@ -6,9 +6,28 @@ import pytest
 import torch
 
 import opshim
-from tests.support import ROOT, run_python
+from opshim.conformance.results import Plan
+from tests.shared.do_no_harm import check_no_harm
+from tests.shared.fuzzing.processes import Worker
+from tests.shared.fuzzing.quick import *  # noqa: F403
+from tests.support import ROOT, require, run_python
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda")
+
+
+@pytest.fixture
+def run_worker():
+    return Worker("run", "--backend", "cuda")
+
+
+def test_nothing_that_passes_unpatched_fails_patched():
+    require("expecttest")
+    check_no_harm(Plan(device="cuda", slice=30, samples=2, largest=1000))
 
 
 def test_audit_runs_on_cuda():

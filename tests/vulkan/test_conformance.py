@@ -16,7 +16,8 @@ def test_nothing_that_passes_unpatched_fails_patched(device):
         return Results(plan, [checker.check(*each) for each in samples.select(plan)])
 
     unpatched = results(None)
-    with opshim.patch(report=False) as session:
-        patched = results(session)
-    assert [(o.entry, o.failures[0]) for o in patched.regressions(unpatched)] == []
-    assert patched.counts("float32")[1] >= unpatched.counts("float32")[1] > 0
+    for trace in (True, False):
+        with opshim.patch(report=False, trace=trace) as session:
+            patched = results(session)
+        assert [(o.entry, o.failures[0]) for o in patched.regressions(unpatched)] == []
+        assert patched.counts("float32")[1] >= unpatched.counts("float32")[1] > 0
