@@ -162,6 +162,7 @@ def _can_hold(condition: Condition, op: Op) -> bool:
     named = (
         *(condition.arg, condition.shape_unlike, condition.dtype_unlike, condition.holds),
         *(condition.indivisible_by, condition.not_dividing, *condition.axes, *condition.times),
+        condition.promotes,
     )
     return all(_subjects(name, op) for name in named if isinstance(name, str))
 
@@ -173,6 +174,7 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
     tests = _tensor_tests(condition, op)
     given, values, items = condition.given, condition.value, condition.items
     bounded = condition.above is not None or condition.below is not None
+    promoted = _subjects(condition.promotes, op)[0] if condition.promotes else None
 
     def holds(args: Args, kwargs: Kwargs) -> bool:
         for read in readers:
@@ -184,6 +186,8 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
             if bounded and not _is_between(_plain(value), condition.above, condition.below):
                 continue
             if items and not (isinstance(value, list | tuple) and items == (*value[: len(items)],)):
+                continue
+            if promoted and not _promotes(value, promoted(args, kwargs)):
                 continue
             if not tests:
                 return True
@@ -244,6 +248,14 @@ def _is_between(value: Any, above: float | None, below: float | None) -> bool:
     if not isinstance(value, int | float):
         return False
     return (above is None or value > above) and (below is None or value < below)
+
+
+def _promotes(value: Any, tensor: Any) -> bool:
+    if not isinstance(tensor, Tensor) or not isinstance(value, Tensor | int | float | complex):
+        return False
+    if getattr(value, "dtype", None) == tensor.dtype:
+        return False
+    return torch.result_type(tensor, value) != tensor.dtype
 
 
 def _measured_sizes(condition: Condition, op: Op) -> Callable[..., Sequence[int]]:

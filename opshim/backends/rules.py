@@ -136,6 +136,7 @@ _CONDITION_KINDS: dict[str, tuple[Check, str]] = {
     "empty": (is_flag, "true or false"),
     "shape_unlike": (is_text, "an argument's name"),
     "dtype_unlike": (is_text, "an argument's name"),
+    "promotes": (is_text, "an argument's name"),
     "holds": (is_text, "an argument's name"),
     "indivisible_by": (is_text, "an argument's name"),
     "not_dividing": (is_text, "an argument's name"),
@@ -160,6 +161,7 @@ _PHRASES: dict[str, Any] = {
     "empty": {True: "is empty", False: "is not empty"},
     "shape_unlike": "differs from {} in shape",
     "dtype_unlike": "differs from {} in dtype",
+    "promotes": "promotes the dtype of {}",
     "holds": "holds the value of {}",
     "max_size": "has no size above {}",
     "indivisible_by": "has a size that {} does not divide",
@@ -213,6 +215,7 @@ class Condition:
     unaligned: int | None = None
     above: float | None = None
     below: float | None = None
+    promotes: str | None = None
 
     def __str__(self) -> str:
         tests = [_phrase(*test) for test in _set_fields(self).items() if test[0] in _PHRASES]

@@ -30,6 +30,8 @@ def rule(op, *when, **more):
         ({"empty": True}, (X[:0], 1), (X, 1)),
         ({"arg": "other", "shape_unlike": "self"}, (X, X[0]), (X, X)),
         ({"arg": "other", "dtype_unlike": "self"}, (X, X.double()), (X, X)),
+        ({"arg": "other", "promotes": "self"}, (X.long(), 1.5), (X.long(), 1)),
+        ({"arg": "other", "promotes": "self"}, (X.half(), X), (X.half(), X[0, 0])),
         ({"arg": "self", "holds": "other"}, (X, 0), (X, 1)),
         ({"arg": "other", "value": [2]}, (X, 2), (X, X)),
         # Both tests must hold for one and the same tensor.
