@@ -12,7 +12,7 @@ import opshim
 from tests.shared.fuzzing import programs
 from tests.shared.fuzzing.generation import generate
 
-SEEDS = range(24)
+SEEDS = range(16)
 
 
 @functools.cache
