@@ -28,10 +28,14 @@ def install(stack: ExitStack, backend: Backend) -> None:
     @around(stack, Tensor, "new")
     def new(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
-            return original(tensor, *args, **kwargs)
+            made = original(tensor, *args, **kwargs)
         except RuntimeError:
             if tensor.device.type != backend.device_type:
                 raise
+        else:
+            # Given sizes, DirectML leaves the adapter's number out.
+            lost_index = made.device.index is None and tensor.device.index is not None
+            return tensor.new_empty(made.shape) if lost_index and not kwargs else made
         if args and isinstance(args[0], Tensor) and args[0].device == tensor.device:
             return args[0].view_as(args[0])
         kwargs.pop("device", None)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 import threading
 import warnings
 
@@ -192,7 +193,10 @@ def test_seeding_and_forking(device, patched):
 
 def test_generator(device, patched):
     generator = torch.Generator(device).manual_seed(5)
-    assert generator.device.type == device.type and isinstance(generator, torch.Generator)
+    # DirectML has a generator of its own, which is one of the CPU's and says so.
+    is_directml = "torch_directml_native" in sys.modules
+    assert generator.device.type == ("cpu" if is_directml else device.type)
+    assert isinstance(generator, torch.Generator)
     assert torch.Generator().device.type == "cpu"
     state, untouched = generator.get_state(), torch.get_rng_state()
     draws = [torch.rand(4, device=device, generator=generator).tolist() for _ in range(2)]
@@ -204,7 +208,7 @@ def test_generator(device, patched):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1 if sys.platform == "win32" else 2])  # Each loads torch.
 def test_data_loader_with_pinned_memory(device, patched, workers):
     data = TensorDataset(torch.arange(8.0))
     loader = DataLoader(data, batch_size=4, num_workers=workers, pin_memory=True)
