@@ -118,7 +118,8 @@ class _Interception:
         if name in backend.autograd_kernels() or (has_kernel(name, IMPLICIT) and not has_own):
             above = partial(handler, guards.above_autograd)
             self._kernels.intercept_above_autograd(op, backend.key, above)
-        if name not in backend.filled:
+        # Nothing fills a foundation, so a backend that lacks one has no kernel to guard.
+        if name not in backend.filled and (has_own or name not in live.FOUNDATIONS):
             self._kernels.intercept(op, backend.key, partial(handler, guards.below_autograd))
 
 

@@ -79,7 +79,7 @@ class Conformance(Renderable):
             Cell("aborts" if fault.aborts else fault.status, "bad"),
             Cell(f"{bad}/{sum(counts)}" if counts else "", value=bad),
             Cell(fault.condition or "always"),
-            Cell(f"{fault.evidence}: {fault.reason}"),
+            Cell(f"{fault.evidence}: {fault.reason} {fault.source}".rstrip()),
         ]
         return Line(cells)
 

@@ -14,6 +14,7 @@ import torch
 
 from opshim._torch import scripts
 from opshim.replacing import class_like, replace
+from opshim.script import directml_functions
 from opshim.script.redirect import Redirect, add_move_method
 
 #: Each package, and the device type that importing it adds to torch.
@@ -62,6 +63,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             empty_cache=getattr(own, "empty_cache", lambda: None),
             manual_seed_all=getattr(own, "manual_seed_all", lambda seed: None),
         )
+        if module.__name__ == "torch_directml":
+            for name in directml_functions.__all__:
+                setattr(module, name, getattr(directml_functions, name))
         stack.callback(sys.modules.pop, module.__name__, None)
         device_type = _DEVICE_TYPES[module.__name__]
         if not hasattr(torch, device_type):

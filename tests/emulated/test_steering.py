@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 import opshim
+from opshim._torch.arguments import map_tensors, tensors_in
 from opshim.script.steering import steer
+from tests.shared.fused_functions import CALLS
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
@@ -108,6 +110,19 @@ def test_a_named_accelerator_is_the_chosen_device(device, way):
     with steered(device):
         tensor = WAYS[way]()
         assert (tensor.device, tensor.tolist()) == (device, [1, 1])
+
+
+@pytest.mark.parametrize("case", CALLS)
+def test_the_fused_functions_of_torch_directml_run_on_the_chosen_device(device, case):
+    name, args = case.partition(" ")[0], CALLS[case]()
+    with steered(device):
+        import torch_directml
+
+        function = getattr(torch_directml, name)
+        found = function(*map_tensors(lambda t: t.to(torch_directml.device()), args))
+        assert {tensor.device for tensor in tensors_in([found])} == {device}
+        found = map_tensors(torch.Tensor.cpu, found)
+    torch.testing.assert_close(found, function(*args), atol=2e-3, rtol=1e-5)
 
 
 def test_the_cpu_and_meta_are_left_alone(device):

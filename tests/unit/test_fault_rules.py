@@ -34,6 +34,18 @@ def rule(op, *when, **more):
         ({"arg": "other", "promotes": "self"}, (X.half(), X), (X.half(), X[0, 0])),
         ({"arg": "self", "holds": "other"}, (X, 0), (X, 1)),
         ({"arg": "other", "value": [2]}, (X, 2), (X, X)),
+        ({"arg": "self", "max_size": 2}, (X[:, :2], 1), (X, 1)),
+        ({"arg": "self", "axes": [0, 1], "min_size": 3}, (X.t(), 1), (X, 1)),
+        ({"arg": "self", "axes": ["other", None], "min_rank": 2}, (X, -2), (X, 1)),
+        ({"arg": "self", "times": ["other", -1], "min_numel": 18}, (X, X), (X, X[:, :1])),
+        ({"arg": "self", "indivisible_by": "other"}, (X, X[:, :2]), (X, X[0, :1])),
+        ({"arg": "self", "not_dividing": "other"}, (X, X[:1]), (X[:1], X)),
+        ({"arg": "self", "offset": True}, (X[1], 1), (X[0], 1)),
+        ({"arg": "self", "unaligned": 8}, (X[0, 1:], 1), (X[0, 2:], 1)),
+        ({"arg": "self", "on_cpu": True}, (X, 1), (X.to("meta"), 1)),
+        ({"arg": "other", "above": 0, "below": 1}, (X, 0.5), (X, 1)),
+        ({"arg": "other", "above": 0}, (X, 1), (X, X + 1)),
+        ({"arg": "other", "items": [False]}, (X, [False, True]), (X, [True, False])),
         # Both tests must hold for one and the same tensor.
         ({"dtype": ["int64"], "rank": [1]}, (X, X[0].long()), (X[0], X.long())),
     ],
@@ -150,3 +162,11 @@ def test_induced_rules_cover_every_bad_call_even_without_a_pattern(seed):
     for call, _ in labelled:
         covered = any(matches(fault, op, call, {}) for fault in found)
         assert covered == (traits_of(op, call, {}) in suspect)
+
+
+@pytest.mark.parametrize(
+    ("release", "holds"), [("14.6.1", True), ("15.0", False), ("26.1", False), ("", True)]
+)
+def test_a_rule_for_some_releases_of_macos(release, holds, monkeypatch):
+    monkeypatch.setattr("platform.mac_ver", lambda: (release, ("", "", ""), ""))
+    assert bool(rules_for([rule("aten::mm", macos_versions="<15")], None)) == holds
