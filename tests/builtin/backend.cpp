@@ -42,10 +42,6 @@ struct Backend : c10::Allocator {
   struct Guard : c10::impl::NoOpDeviceGuardImpl<type> {
     c10::Device getDevice() const override { return {type, 0}; }
     c10::Device exchangeDevice(c10::Device) const override { return {type, 0}; }
-    // All work is done at once, so an event has always happened.
-    void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
-    void block(void*, const c10::Stream&) const override {}
-    bool queryEvent(void*) const override { return true; }
   };
 
   c10::DataPtr allocate(size_t bytes) override {

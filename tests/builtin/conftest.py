@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import opshim
 from tests.opaque.backend import build
 from tests.support import unavailable
 
@@ -17,9 +16,6 @@ def _stand_ins():
     if not shutil.which("c++"):
         unavailable("the stand-ins for MPS and XPU need a C++ compiler")
     torch.ops.load_library(build(Path(__file__).with_name("backend.cpp")))
-    # Backward wants the process to have an accelerator, and this build counts neither of these.
-    if torch.__version__ >= "2.11":
-        opshim.emulate("directml")
     with pytest.MonkeyPatch.context() as patch:
         for module in (torch.backends.mps, torch.xpu):
             patch.setattr(module, "is_available", lambda: True)

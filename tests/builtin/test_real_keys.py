@@ -54,7 +54,9 @@ def test_a_gap_is_served_and_is_a_gap_again_afterwards(device, trace):
         x.erf()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="backward needs the emulated device")
+@pytest.mark.skipif(
+    torch.__version__ >= "2.5", reason="later engines run backward only on the accelerator built in"
+)
 @traced_or_not
 def test_training_gives_the_cpus_weights(device, trace):
     def train(model, where):
