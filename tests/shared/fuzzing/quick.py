@@ -16,28 +16,35 @@ SEEDS = range(16)
 
 
 @functools.cache
-def _cases():
-    return [(program, programs.expect(program)) for program in map(generate, SEEDS)]
+def _cases(without):
+    made = [generate(seed, without) for seed in SEEDS]
+    return [(program, programs.expect(program)) for program in made]
 
 
-def _check(attempt):
-    for program, expected in _cases():
+@pytest.fixture
+def unknown_faults():
+    """Words for the kernels that raise and have no rule, which only a traced patch rescues."""
+    return ()
+
+
+def _check(attempt, cases):
+    for program, expected in cases:
         if failure := attempt(program, expected):
             program, failure = programs.shrink(program, failure, attempt)
             pytest.fail(f"seed {program.seed}: {failure}\n{program.source}", pytrace=False)
 
 
 @pytest.mark.parametrize("trace", [True, False], ids=["traced", "untraced"])
-def test_random_programs_give_the_results_of_the_cpu(device, trace):
+def test_random_programs_give_the_results_of_the_cpu(device, trace, unknown_faults):
     def attempt(program, expected):
         seen = programs.observe(programs.define(program.source), device, program.calls)
         return programs.difference(program, seen, expected)
 
-    _cases()  # The CPU's results are taken outside the patch.
+    cases = _cases(() if trace else unknown_faults)  # The CPU runs outside the patch.
     with opshim.patch(trace=trace, report=False):
-        _check(attempt)
+        _check(attempt, cases)
 
 
 def test_random_programs_give_the_results_of_the_cpu_under_opshim_run(run_worker):
     with contextlib.closing(run_worker):
-        _check(run_worker.attempt)
+        _check(run_worker.attempt, _cases(()))
