@@ -80,7 +80,7 @@ class Verifier:
                 if reference.only_inaccurate:
                     when = (Condition(c.arg, c.dtype, value=c.value) for c in fault.when)
                     fault = replace(fault, when=tuple(dict.fromkeys(when)))
-            else:
+            elif route is not None:
                 self._router.recorder.tally(op, "wrong", route).calls -= 1
             avoid = (*fault.avoid, route) if route else fault.avoid
             fault = self._learn(findings, replace(fault, avoid=avoid))
