@@ -13,7 +13,7 @@ import pytest
 
 TESTS = Path(__file__).resolve().parent
 #: Longest first, so that the processes end together. The other suites run only by name.
-DEFAULT = ("opencl", "emulated", "cli", "vulkan", "unit")
+DEFAULT = ("opencl", "emulated", "cli", "vulkan", "unit", "builtin")
 
 
 def split(paths, folder):

@@ -2,7 +2,6 @@
 // neither. It has views and copies, and no arithmetic. As on a Mac, a fallback raises for the rest.
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -30,6 +29,15 @@ Tensor& copy(Tensor& target, const Tensor& source, bool) {
   return target;
 }
 
+// Torch's own asserts that its tensor is not on MPS.
+Tensor as_strided(const Tensor& base, at::IntArrayRef size, at::IntArrayRef stride,
+                  optional<int64_t> offset) {
+  auto view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), base.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride, offset.value_or(base.storage_offset()));
+  return view;
+}
+
 at::Scalar item(const Tensor& tensor) { return on_host(tensor).item(); }
 
 void refuse(const c10::OperatorHandle& op, torch::jit::Stack*) {
@@ -39,11 +47,6 @@ void refuse(const c10::OperatorHandle& op, torch::jit::Stack*) {
 
 template <DeviceType type, c10::DispatchKey key>
 struct Backend : c10::Allocator {
-  struct Guard : c10::impl::NoOpDeviceGuardImpl<type> {
-    c10::Device getDevice() const override { return {type, 0}; }
-    c10::Device exchangeDevice(c10::Device) const override { return {type, 0}; }
-  };
-
   c10::DataPtr allocate(size_t bytes) override {
     void* data = c10::alloc_cpu(bytes);
     return {data, data, c10::free_cpu, {type, 0}};
@@ -91,14 +94,14 @@ struct Backend : c10::Allocator {
   }
 
   static void install(torch::Library& m) {
-    c10::impl::DeviceGuardImplRegistrar(type, new Guard);
+    c10::impl::DeviceGuardImplRegistrar(type, new c10::impl::NoOpDeviceGuardImpl<type>);
     c10::SetAllocator(type, allocator());
     m.impl("empty.memory_format", empty);
     m.impl("empty_strided", empty_strided);
     m.impl("resize_", resize);
     m.impl("copy_", copy);
     m.impl("_local_scalar_dense", item);
-    m.impl("as_strided", at::native::as_strided_tensorimpl);
+    m.impl("as_strided", as_strided);
     m.impl("view", at::native::view);
     m.impl("unfold", at::native::unfold);
     m.impl("_reshape_alias", at::native::_reshape_alias);

@@ -78,7 +78,7 @@ FAULTS = {
         "convolution_overrideable": lambda d: F.conv1d(ones(d, 1, 1, 70_000), ones(d, 1, 1, 3)),
         "addcdiv": lambda d: written(d, lambda t: t.t().addcdiv_(ones(d, 4, 3), ones(d, 4, 3))),
         "clamp": lambda d: written(d, lambda t: t[:, 2].clamp_(max=0)),
-        "_copy_from": lambda d: written(d, lambda t: t[:, 2].copy_(X.to(d)[:, 0])),
+        "copy_": lambda d: written("cpu", lambda t: t[:, 2].copy_(X.to(d)[:, 0])),
     },
 }
 
