@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -76,6 +76,15 @@ def delegating_kernel(op: Op) -> Kernel | None:
 
 #: On torch 2.4 only this list lets a second guard reach the first.
 _guards: dict[tuple[str, str], list[Kernel]] = {}
+#: The same for the handlers on BackendSelect, where a new kernel hides all the earlier ones.
+_selected: dict[str, list[tuple[str, Handler]]] = {}
+
+
+def _around(inner: Handler, outer: Handler) -> Handler:
+    def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return outer(lambda *args, **kwargs: inner(native, args, kwargs), args, kwargs)
+
+    return handler
 
 
 class Kernels:
@@ -86,6 +95,7 @@ class Kernels:
         self._libraries: dict[str, Any] = {}
         self._stacked: list[tuple[str, str, tuple[Kernel, bool]]] = []
         self._guards: list[tuple[str, str, Kernel]] = []
+        self._selected: list[tuple[str, tuple[str, Handler]]] = []
 
     def register(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
         namespace, _, rest = name.partition("::")
@@ -117,6 +127,11 @@ class Kernels:
             composite = partial(op._op_dk, DispatchKey.CompositeExplicitAutograd)
             self._stand_before(op, key, composite, handler)
         else:
+            entry = key, handler
+            self._selected.append((op.name(), entry))
+            chain = _selected.setdefault(op.name(), [])
+            chain.append(entry)
+            handler = reduce(_around, [each for other, each in chain if other == key])
             self.override(op.name(), "BackendSelect", _selector(op, key, handler), with_keyset=True)
 
     def intercept_above_autograd(self, op: Op, key: str, handler: Handler) -> None:
@@ -143,6 +158,9 @@ class Kernels:
         while self._guards:
             name, key, guard = self._guards.pop()
             _guards[name, key].remove(guard)
+        while self._selected:
+            name, selected = self._selected.pop()
+            _selected[name].remove(selected)
         for library in self._libraries.values():
             library.reset()
         self._libraries.clear()

@@ -34,11 +34,15 @@ def above_autograd(kernels: Kernels, op: Op, key: str, handler: Handler) -> None
     if has_kernel(op.name(), "Autograd" + key):
         return  # The backend's own, which old releases of torch could not reach again.
     composite = has_kernel(op.name(), IMPLICIT) and not has_kernel(op.name(), key)
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         native: Callable[..., Any]
         if composite:
             native = partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
+        elif takes_numbers and not all(isinstance(a, torch.Tensor) for a in args[:2]):
+            # A redispatch refuses the number in `x * 2`. A call by key wraps it again.
+            native = partial(op._op_dk, DispatchKey.Autograd)
         else:
             # Torch's autograd kernel is the same on every Autograd key, and this one is still its.
             native = partial(op.redispatch, keyset.remove(DispatchKey.AutogradCPU) | _ELSEWHERE)

@@ -42,9 +42,14 @@ _KINDS: dict[str, tuple[Check, str]] = {
     "fallback": (is_flag, "true or false"),
     "max_rank": (is_count, "a whole number"),
     "unsupported_dtypes": DTYPE_NAMES,
+    "lowered_dtypes": DTYPE_NAMES,
+    "storage_only_dtypes": DTYPE_NAMES,
+    "unsupported_aborts": (is_flag, "true or false"),
     "autograd_kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
     "kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
 }
+#: Written only where they say something.
+_OPTIONAL = ("lowered_dtypes", "storage_only_dtypes", "unsupported_aborts")
 
 
 @dataclass(frozen=True)
@@ -66,12 +71,20 @@ class Profile:
     slow: tuple[Slow, ...] = ()
     #: For each kernel that a probe reached: how many calls were right, failed and were wrong.
     probe: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
+    #: The unsupported dtypes that float32 stands for on the device.
+    lowered_dtypes: frozenset[str] = frozenset()
+    #: The unsupported dtypes that some adapters say they have. They hold such a tensor exactly,
+    #: but compute with it in less precision.
+    storage_only_dtypes: frozenset[str] = frozenset()
+    #: Whether a tensor that it cannot hold ends the process, where other backends raise.
+    unsupported_aborts: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = {"format": FORMAT}
         for key in _KINDS:
             value = getattr(self, key)
-            data[key] = sorted(value) if isinstance(value, frozenset) else value
+            if value or key not in _OPTIONAL:
+                data[key] = sorted(value) if isinstance(value, frozenset) else value
         data["faults"] = [fault.to_dict() for fault in self.faults]
         if self.slow:
             data["slow"] = [rule.to_dict() for rule in self.slow]

@@ -55,11 +55,6 @@ _FEW_DIGITS = r"^(?:result|gradient) \d: (-?[\d.]{4})[\d.]*, not \1"
 
 KNOWN: tuple[Known, ...] = (
     Known(
-        "empty empty_like empty_strided",
-        "OpInfo holds torch's own function, not the one that keeps such a dtype on the CPU",
-        "the device cannot hold",
-    ),
-    Known(
         "gather",
         "its out= overlaps the input only once it is resized, and the copies do not overlap",
         "returns a result where the CPU raises",

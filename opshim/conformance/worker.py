@@ -16,6 +16,7 @@ import torch
 
 import opshim
 from opshim._torch.opinfo import database
+from opshim.backends import live
 from opshim.conformance import cases, samples, shadow
 from opshim.conformance.results import Outcome, Plan
 from opshim.errors import OpshimError
@@ -32,6 +33,9 @@ class Checker:
     def check(self, entry: str, dtype: str, **options: Any) -> Outcome:
         if self.plan.decompositions:
             return shadow.check_entry(entry, dtype, self.plan, **options)
+        profile = live.backend_of(self.device).profile if self.device.type != "cpu" else None
+        if self.session is not None and profile is not None and dtype in profile.lowered_dtypes:
+            return Outcome(entry, dtype, "skipped", reason="the device runs this dtype in float32")
         same_draws = self.plan.emulate is not None
         outcome = cases.check_entry(entry, dtype, self.device, self.plan, same_draws, **options)
         if self.session is not None:

@@ -15,6 +15,7 @@ from opshim.training import (
     hub_kernels,
     mixed_precision,
     moving,
+    precision,
 )
 from opshim.training.stranded import Host
 
@@ -29,6 +30,7 @@ def install(stack: ExitStack, router: Any) -> None:
     host.open(stack)
     moving.install(stack, backend.device_type)
     exits.install(stack, host)
+    precision.install(stack, host)
     dense_paths.install(stack, host)
     checkpoints.install(stack, host)
     if backend.is_embedded:
@@ -36,6 +38,6 @@ def install(stack: ExitStack, router: Any) -> None:
     if out_of_tree:
         device_module.install(stack, backend)
         generators.install(stack, router)
-        mixed_precision.install(stack, backend)
+        mixed_precision.install(stack, host)
         conveniences.install(stack, backend)
         hub_kernels.install(stack, backend.device_type)

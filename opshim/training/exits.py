@@ -23,6 +23,8 @@ from opshim.backends.faults import dtype_name
 from opshim.errors import Declined
 from opshim.replacing import replace
 from opshim.routing import Gap
+from opshim.routing.state import state
+from opshim.training import operands
 from opshim.training.stranded import Host
 
 aten = torch.ops.aten
@@ -38,10 +40,10 @@ _MAKE_SPARSE = (
     *(f"sparse_{kind}_tensor" for kind in ("csr", "csc", "bsr", "bsc", "compressed")),
 )
 _MAKE_NOTHING_NEW = ("shift", "freq", "semi_structured")
-#: Kernels call these all the time. They are watched from Python instead.
-_ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided", "aten::empty_like")
+_MAKE_INTEGERS = ("randint", "randperm", "tril_indices", "triu_indices")
+#: Kernels call these all the time. Where a miss only raises, they are watched from Python instead.
+_ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided")
 _ALLOCATORS_FROM_TENSORS = ("aten::new_empty", "aten::new_empty_strided")
-_OPERATORS = ("add", "sub", "mul", "truediv", "pow")
 
 
 def install(stack: ExitStack, host: Host) -> None:
@@ -58,7 +60,7 @@ def install(stack: ExitStack, host: Host) -> None:
         if dtype in limits.dtypes:
             for op in _named(prefixes):
                 _always(kernels, host, op, (key, "Autograd" + key), dtype)
-    differentiable = []
+    differentiable = operands.handlers(host)
     for op in doors.ops_taking_a_dtype():
         name = op.name()
         if name in _ALLOCATORS or name.startswith(("aten::to.", "aten::_to_")) or "sparse" in name:
@@ -69,20 +71,27 @@ def install(stack: ExitStack, host: Host) -> None:
             if not has_kernel(name, IMPLICIT):
                 kernels.intercept(op, key, _by_arguments(host, op))
         elif "Tensor" in schema.arguments[0].type:
-            doors.above_autograd(kernels, op, key, _by_arguments(host, op))
-            differentiable.append(op)
+            differentiable[op] = _by_arguments(host, op)
+    for op, handler in differentiable.items():
+        doors.above_autograd(kernels, op, key, handler)
 
     def watch_below_autograd() -> None:
         """Inference mode skips autograd. Kernels call these ops too, so do not slow them sooner."""
         while differentiable:
-            op = differentiable.pop()
+            op, handler = differentiable.popitem()
             if not describe(op).is_view:
-                kernels.intercept(op, key, _by_arguments(host, op))
+                kernels.intercept(op, key, handler)
 
     eager.on_inference_mode(stack, watch_below_autograd)
-    _from_python(stack, host)
-    if torch.float64 in limits.dtypes:
+    if limits.aborts:
+        for op in (aten.empty.memory_format, aten.empty_strided.default):
+            kernels.intercept(op, key, _allocator(host, op))
+    else:
+        _from_python(stack, host)
+    if limits.is_unsupported(torch.float64):
         doors.print_without_float64(stack, host.device_type)
+        if "aten::rsub.Scalar" in host.router.backend.kernels():
+            kernels.intercept(aten.rsub.Scalar, key, _subtract_from_number)
 
 
 @functools.cache
@@ -130,13 +139,14 @@ def _copier(host: Host) -> Handler:
         dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
         if device.type != host.device_type:
             kwargs["non_blocking"] = False
-            if limits.objection(dtype):
+            if dtype is not source.dtype and limits.is_unsupported(dtype):
                 return native(source, **{**kwargs, "dtype": source.dtype}).to(dtype)
             return native(source, **kwargs)
         kwargs["dtype"] = dtype = limits.lowered(dtype)
         if objection := limits.objection(dtype, source.dim()):
             return host.run(op, (source,), kwargs, device, objection)
-        if source.is_cpu and source.dtype in limits.dtypes:
+        host.admit(dtype)
+        if source.is_cpu and source.dtype is not dtype and limits.is_unsupported(source.dtype):
             source = source.to(dtype)
         return native(source, **kwargs)
 
@@ -163,38 +173,79 @@ def _by_arguments(host: Host, op: Op) -> Handler:
     position = schema.names.index("dtype")
 
     def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dtype = args[position] if position < len(args) else kwargs.get("dtype")
+        given = args[position] if position < len(args) else kwargs.get("dtype")
         model = args[0] if args and isinstance(args[0], Tensor) else None
-        rank = len(schema.get("size", args, kwargs)) if sized else 0
-        if dtype is None:
-            if model is not None and not model.is_cpu and not sized:
-                return native(*args, **kwargs)
-            dtype = torch.get_default_dtype() if model is None else model.dtype
-            dtype = torch.complex64 if any(isinstance(a, complex) for a in args) else dtype
-        elif (lowered := limits.lowered(dtype)) is not dtype and not schema.is_view:
-            dtype = lowered
+        if given is None and model is not None and not model.is_cpu and not sized:
+            return native(*args, **kwargs)
+        asked = given or (_default_dtype(op, args) if model is None else model.dtype)
+        dtype = asked if schema.is_view else limits.lowered(asked)
+        # DirectML's own `full` takes the dtype of the number: float64 for any float.
+        if dtype is not asked or (given is None and op is aten.full.default):
             if position < len(args):
                 args = (*args[:position], dtype, *args[position + 1 :])
             else:
                 kwargs["dtype"] = dtype
-        if objection := limits.objection(dtype, rank if sized or model is None else model.dim()):
+        size = schema.get("size", args, kwargs) if sized else () if model is None else model.shape
+        if objection := limits.objection(dtype, len(size)):
             home = kwargs.get("device") or accelerator_in(args, kwargs)
             if home is not None and home.type == host.device_type:
                 return host.run(op, args, kwargs, home, objection)
+        host.admit(dtype)
         return native(*args, **kwargs)
 
     return handler
 
 
+def _default_dtype(op: Op, args: tuple[Any, ...]) -> torch.dtype:
+    """The dtype that a factory gives when it is told none."""
+    kinds = {type(value) for value in args if isinstance(value, (int, float, complex))}
+    if complex in kinds:
+        return torch.promote_types(torch.get_default_dtype(), torch.complex64)
+    if op is aten.full.default and float not in kinds:
+        return torch.bool if kinds == {bool} else torch.int64
+    name = op.name().removeprefix("aten::")
+    if name.startswith(_MAKE_INTEGERS) or (name.startswith("arange") and float not in kinds):
+        return torch.int64
+    return torch.get_default_dtype()
+
+
+def _subtract_from_number(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """DirectML's own kernel for `1.0 - x` puts the number on the device in float64."""
+    tensor, number, *alpha = args
+    if type(number) is not float:
+        return native(*args, **kwargs)
+    dtype = torch.result_type(tensor, number)
+    minuend = torch.full((), number, dtype=dtype, device=tensor.device)
+    return torch.sub(minuend, tensor.to(dtype), alpha=alpha[0] if alpha else 1)
+
+
+def _allocator(host: Host, op: Op) -> Handler:
+    """The last door: all memory comes from here, whichever function or kernel wants it."""
+    limits, by_arguments = host.limits, _by_arguments(host, op)
+
+    def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        if not limits.is_unsupported(dtype) and not limits.objection(dtype, len(args[0])):
+            return native(*args, **kwargs)
+        if state.serving and (objection := limits.objection(limits.lowered(dtype), len(args[0]))):
+            # A route works below autograd, where no tensor may change its device.
+            raise RuntimeError(f"{host.router.backend.name} cannot hold {objection}")
+        return by_arguments(native, args, kwargs)
+
+    return handler
+
+
 def _from_python(stack: ExitStack, host: Host) -> None:
-    """The hottest ops are watched from Python, at a fiftieth of a dispatcher kernel's cost."""
+    """The allocators, watched at a fiftieth of a dispatcher kernel's cost."""
     limits = host.limits
 
     def allocator(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def allocate(*args: Any, **kwargs: Any) -> Any:
             model = args[0] if args and isinstance(args[0], Tensor) else None
-            dtype = kwargs.get("dtype") or (torch.get_default_dtype() if model is None else None)
+            dtype = kwargs.get("dtype") or (
+                torch.get_default_dtype() if model is None else model.dtype
+            )
             if dtype in limits.dtypes:
                 default = torch.get_default_device() if model is None else model.device
                 device = default if kwargs.get("device") is None else torch.device(kwargs["device"])
@@ -208,25 +259,8 @@ def _from_python(stack: ExitStack, host: Host) -> None:
         keep_scriptable(original, allocate)
         return allocate
 
-    def operator(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def operate(self: Tensor, other: Any) -> Any:
-            is_complex = (
-                other.is_complex() and not other.dim()
-                if type(other) is Tensor
-                else isinstance(other, complex)
-            )
-            if is_complex and self.device.type == host.device_type:
-                objection = limits.objection(torch.complex64)
-                if objection:
-                    return host.run(original, (self, other), {}, self.device, objection)
-            return original(self, other)
-
-        return operate
-
     doors.remember_factories()
-    for name in ("empty", "empty_strided", "empty_like"):
+    # Those that copy a CPU tensor's shape reach the device only when they allocate.
+    likes = (f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn"))
+    for name in ("empty", "empty_strided", *likes):
         replace(stack, torch, name, allocator(getattr(torch, name)))
-    if torch.complex64 in limits.dtypes:
-        for name in (f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")):
-            replace(stack, Tensor, name, operator(getattr(Tensor, name)))

@@ -11,7 +11,8 @@ from opshim._torch import autocast
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel, Kernels, registered
 from opshim._torch.ops import lookup
-from opshim.backends.live import Backend
+from opshim.replacing import around
+from opshim.training.stranded import Host
 
 # Torch's table says which ops have a rule, but not which rule. Those not named here get float32.
 _LOWERED = frozenset(
@@ -30,7 +31,14 @@ _WIDENED = frozenset(
 _LEFT_ALONE = frozenset({"cat", "stack"})
 
 
-def install(stack: ExitStack, backend: Backend) -> None:
+def install(stack: ExitStack, host: Host) -> None:
+    backend = host.router.backend
+    if backend.profile is not None and "bfloat16" in backend.profile.lowered_dtypes:
+        # Torch would warn and switch autocast off, and the report would not know.
+        @around(stack, getattr(torch, backend.device_type), "get_amp_supported_dtype")
+        def with_bfloat16(original: Any) -> list[torch.dtype]:
+            return list(dict.fromkeys((*original(), torch.bfloat16)))
+
     key = "Autocast" + backend.key
     if any(name.startswith("aten::") for name in registered(key)):
         return
@@ -40,11 +48,11 @@ def install(stack: ExitStack, backend: Backend) -> None:
     for name in registered("AutocastCUDA") | registered("AutocastCPU"):
         short = name.partition("::")[2].partition(".")[0]
         if short not in _LEFT_ALONE and not short.startswith(("cudnn", "miopen", "mkldnn")):
-            kernels.register(name, key, _casting(name, short, backend.device_type, key))
+            kernels.register(name, key, _casting(name, short, host, key))
 
 
-def _casting(name: str, short: str, device_type: str, key: str) -> Kernel:
-    without_autocast = autocast.excluding(key)
+def _casting(name: str, short: str, host: Host, key: str) -> Kernel:
+    without_autocast, device_type = autocast.excluding(key), host.device_type
 
     def is_eligible(tensor: Tensor) -> bool:
         floating = tensor.is_floating_point() and tensor.dtype is not torch.float64
@@ -54,7 +62,7 @@ def _casting(name: str, short: str, device_type: str, key: str) -> Kernel:
         op: Any = lookup(name)
         dtype = torch.float32
         if short in _LOWERED:
-            dtype = torch.get_autocast_dtype(device_type)
+            dtype = host.limits.lowered(torch.get_autocast_dtype(device_type))
         elif short in _WIDENED:
             given = [t.dtype for t in tensors_in((*args, *kwargs.values())) if is_eligible(t)]
             dtype = reduce(torch.promote_types, given, given[0] if given else dtype)

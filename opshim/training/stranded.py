@@ -111,6 +111,13 @@ class Host:
         self.device_type: str = router.backend.device_type
         #: The id of the last call's result, if that has memory of its own. It has no views yet.
         self.newest = 0
+        #: Each is called once, before the first tensor of its dtype reaches the device.
+        self.before_first: dict[torch.dtype, Callable[[], None]] = {}
+
+    def admit(self, dtype: torch.dtype) -> None:
+        """Call this before making a tensor on the device."""
+        if prepare := self.before_first.pop(dtype, None):
+            prepare()
 
     def open(self, stack: ExitStack) -> None:
         _hosts[self.device_type] = self

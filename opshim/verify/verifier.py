@@ -44,12 +44,13 @@ class Verifier:
         self._findings = Findings()
         #: Under verify="once", those of each device and each state of torch's switches.
         self._lasting: dict[Hashable, Findings] = {}
+        self._limits = Limits(router)
 
     def call(self, op: Op, args: Args, kwargs: Kwargs, run: Kernel) -> Any:
         """The right result of a traced call. `run` makes the call as usual."""
         if not is_checkable(op) or _may_be_in_flight(op, args, kwargs) or _is_meta(args, kwargs):
             return run(*args, **kwargs)
-        if self._router.options.float64 == "downcast" and self._is_lowered(op, args, kwargs):
+        if self._limits.dense and self._is_lowered(op, args, kwargs):
             return run(*args, **kwargs)
         findings = self._findings_for(args, kwargs)
         fault = self._fault_for(findings, op, args, kwargs)
@@ -140,11 +141,13 @@ class Verifier:
         return all(taken not in ("custom", "opencl") for _, taken in call.gaps)
 
     def _is_lowered(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
-        """Whether the call asks for float64, and gets float32 because the user chose so."""
+        """Whether the call asks for a dtype that float32 stands for on the device."""
         dtype = describe(op).bind(args, kwargs).get("dtype")
         if dtype is None and "device" in kwargs and args and isinstance(args[0], torch.Tensor):
             dtype = args[0].dtype
-        return Limits(self._router).lowered(dtype) is not dtype
+        if dtype is None and "device" in kwargs:
+            dtype = torch.get_default_dtype()
+        return self._limits.lowered(dtype) is not dtype
 
     def _attempt(
         self, op: Op, args: Args, kwargs: Kwargs, run: Kernel, fault: Fault | None

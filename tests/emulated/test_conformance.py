@@ -21,9 +21,9 @@ def outcomes_of(plan):
 @pytest.mark.parametrize(
     ("profile", "dtypes"),
     [
-        ("bare", ["float32", "int64"]),
+        ("bare", ["float32", "bfloat16"]),
         ("directml", ["float32"]),
-        ("directml", ["float16", "bfloat16", "bool", "complex64"]),
+        ("directml", ["float16", "int64", "bool", "complex64"]),
     ],
 )
 def test_a_slice_matches_the_cpu(profile, dtypes):

@@ -1,0 +1,1 @@
+from tests.shared.dtypes import *  # noqa: F403
