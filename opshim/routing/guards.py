@@ -13,7 +13,7 @@ from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_ker
 from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.impls import custom, transfer
+from opshim.impls import custom, decompositions, transfer
 from opshim.routing import speed
 from opshim.routing.router import Args, Gap, Kwargs, Router, inside_custom
 from opshim.routing.state import claim_bytes, serving, state, unreported_bytes
@@ -65,7 +65,7 @@ def serve_above_autograd(router: Router, op: Op, gap: Gap, args: Args, kwargs: K
     schema = describe(op)
     routes: dict[str, Kernel | None] = {
         "custom": None if inside_custom(op) else custom.find(op),
-        "decomposition": composite,
+        "decomposition": decompositions.above_autograd(op) or composite,
         "cpu": None if schema.is_view or schema.is_inplace_view else _hop(router, op, gap),
     }
     for route, function in routes.items():

@@ -193,6 +193,28 @@ def test_recurrent_layers_are_no_gap(kind):
     assert not session.report.gaps
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_an_lstm_with_dropout_and_an_integer_abs_stay_on_the_device(training, tmp_path):
+    def run(d):
+        torch.manual_seed(0)
+        model = nn.LSTM(3, 4, 3, batch_first=True, dropout=1.0, bidirectional=True).to(d)
+        with torch.set_grad_enabled(training):
+            output, state = model.train(training)(make(d, 2, 5, 3), (make(d, 6, 2, 4),) * 2)
+        if training:
+            (output.sum() + state[1].sum()).backward()
+        grads = [weight.grad for weight in model.parameters()]
+        found = output, state, grads, torch.tensor([-(2**33) - 7, 2**24 + 1]).to(d).abs()
+        return map_tensors(torch.Tensor.cpu, found)
+
+    replace(PROFILE, faults=tuple(ALWAYS)).save(tmp_path / "mps.json")
+    device = opshim.emulate(tmp_path / "mps.json")
+    with opshim.patch(report=False) as session:
+        result = run(device)
+    torch.testing.assert_close(result, run("cpu"))
+    assert {"aten::lstm.input", "aten::abs"} <= {row.op for row in session.report.gaps}
+    assert not rows(session.report, route="cpu")
+
+
 def test_an_estimate_keeps_torchvisions_kernels():
     from opshim.backends.snapshot import estimate
 

@@ -3,6 +3,6 @@
 Every module of this package is searched for functions decorated with `registry.decomposes`.
 """
 
-from opshim.impls.decompositions.registry import find
+from opshim.impls.decompositions.registry import above_autograd, find
 
-__all__ = ["find"]
+__all__ = ["above_autograd", "find"]

@@ -1,10 +1,12 @@
-"""Ops that torch calls only on MPS, and that have no CPU kernel to fall back to."""
+"""Ops that torch calls only on MPS, and ways around MPS's faults that stay on the device."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opshim._torch.dispatcher import composite_kernel
+from opshim.impls.decompositions.common import need
 from opshim.impls.decompositions.registry import decomposes
 
 aten = torch.ops.aten
@@ -45,3 +47,35 @@ def max_pool2d_backward(
     window = kernel_size, stride, padding, dilation, ceil_mode
     indices = aten.max_pool2d_with_indices(input, *window)[1]
     return aten.max_pool2d_with_indices_backward(grad, input, *window, indices)
+
+
+@decomposes("abs")
+def integer_abs(input: Tensor) -> Tensor:
+    need(input.dtype in (torch.int32, torch.int64), "integers that float32 cannot hold")
+    return torch.maximum(input, -input)
+
+
+@decomposes("lstm.input", differentiable=True)
+def lstm_by_layers(
+    input: Tensor,
+    hx: list[Tensor],
+    params: list[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Torch's own LSTM for each layer, with the dropout between them left to the plain op."""
+    whole: Any = composite_kernel(aten.lstm.input)
+    count, options = len(params) // num_layers, (train, bidirectional, batch_first)
+    states = []
+    for layer, state in enumerate(zip(*(each.chunk(num_layers) for each in hx), strict=True)):
+        if layer:
+            input = torch.dropout(input, dropout, train)
+        weights = params[layer * count : (layer + 1) * count]
+        input, *last = whole(input, state, weights, has_biases, 1, 0.0, *options)
+        states.append(last)
+    hidden, cell = zip(*states, strict=True)
+    return input, torch.cat(hidden), torch.cat(cell)

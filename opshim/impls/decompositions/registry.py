@@ -23,18 +23,22 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 _OWN: dict[str, list[Function]] = {}
+_DIFFERENTIABLE: dict[str, Function] = {}
 
 
-def decomposes(*names: str) -> Callable[[F], F]:
+def decomposes(*names: str, differentiable: bool = False) -> Callable[[F], F]:
     """Registers a function with the signature of the named aten ops, such as "lerp.Scalar".
 
     Name the functional form: the in-place and `out=` forms are derived from it. Several functions
-    may name one op, and are tried in the order of their definition.
+    may name one op, and are tried in the order of their definition. A `differentiable` one never
+    declines, and replaces torch's composite above autograd too.
     """
 
     def register(function: F) -> F:
         for name in names:
             _OWN.setdefault(f"aten::{name}", []).append(function)
+            if differentiable:
+                _DIFFERENTIABLE[f"aten::{name}"] = function
         return function
 
     return register
@@ -61,6 +65,11 @@ def find(op: Op) -> list[Function]:
     if functional is not None and functional != op:
         found = found + [variants.adapt(op, function) for function in written_for(functional)]
     return found
+
+
+def above_autograd(op: Op) -> Function | None:
+    """opshim's own decomposition of an op that has no derivative, if autograd can follow it."""
+    return _DIFFERENTIABLE.get(op.name()) if op.name() in own() else None
 
 
 def written_for(op: Op) -> list[Function]:
