@@ -14,7 +14,8 @@ from tests.shared.fuzzing import programs
 def _round_trips(session):
     trips = Counter()
     for row in session.report.ops if session else ():
-        if row.route == "cpu":
+        # A native kernel's own fallback happens unpatched too.
+        if row.route == "cpu" and row.status != "native":
             trips[f"{row.op} ({row.status})"] += row.calls
     return trips
 
