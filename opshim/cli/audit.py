@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=int, default=3, metavar="N", help="optimizer steps to run (default: 3)"
     )
-    add_verify_options(parser, default="once on a live out-of-tree backend, else nothing")
+    add_verify_options(parser, default="a live out-of-tree backend defaults to --verify=once")
     add_output_options(parser)
     parser.add_argument(
         "--fail-under",

@@ -41,7 +41,7 @@ def add_verify_options(parser: argparse.ArgumentParser, default: str) -> None:
     for flag, value, text in (
         ("--verify", True, "compare the device's results with the CPU's, for each new shape"),
         ("--verify=once", "once", "compare each kind of call once, and keep the verdicts"),
-        ("--no-verify", False, f"compare nothing (default: {default})"),
+        ("--no-verify", False, f"compare nothing; {default}"),
     ):
         group.add_argument(flag, dest="verify", action="store_const", const=value, help=text)
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="leave native ops unwatched and at full speed; gaps are still filled and counted",
     )
-    add_verify_options(parser, default="nothing")
+    add_verify_options(parser, default="this is the default")
     parser.add_argument(
         "-o",
         "--output",
