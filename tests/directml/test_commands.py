@@ -48,10 +48,13 @@ def test_doctor_finds_the_adapter():
 
 def test_the_probe_finds_a_true_fault_and_clears_sound_kernels(tmp_path):
     options = ["--dtype", "float32", "--samples", "8", "-o", tmp_path / "profile.json"]
-    opshim("snapshot", "--backend", "directml", "--probe", "add", "tanh", "eye", *options)
+    entries = ["add", "tanh", "nn.functional.gelu"]
+    opshim("snapshot", "--backend", "directml", "--probe", *entries, *options)
     profile = load_profile(tmp_path / "profile.json")
     assert profile.kernels == load_profile("directml").kernels
-    print(profile.probe)
-    right, *faulty = profile.probe["aten::tanh.out"]
-    assert right and not any(faulty)
-    assert any(any(counts[1:]) for op, counts in profile.probe.items() if "eye" in op)
+    for sound in ("aten::add.out", "aten::tanh.out"):
+        right, failed, wrong = profile.probe[sound]
+        assert right and not failed and not wrong, profile.probe
+    # It reads strided arguments as if they were contiguous.
+    right, failed, wrong = profile.probe["aten::gelu_backward.grad_input"]
+    assert right and wrong, profile.probe
