@@ -22,6 +22,7 @@ class Worker:
         launcher = [*opshim, "run", how, name] if mode == "run" else []
         self._command = [sys.executable, *launcher, "-m", f"{__package__}.worker", mode, how, name]
         self._process = None
+        self.stand_ins = {"bfloat16": "float32"} if name.startswith("directml") else {}
         #: The ops that the latest program sent through the CPU.
         self.round_trips = []
 
@@ -62,7 +63,7 @@ class Worker:
         if isinstance(reply := self._receive(), str):
             return reply
         self.round_trips = reply["round_trips"]
-        return programs.difference(program, reply["seen"], expected)
+        return programs.difference(program, reply["seen"], expected, self.stand_ins)
 
     def close(self):
         process, self._process = self._process, None

@@ -102,8 +102,11 @@ def expect(program):
     return seen if exact else None
 
 
-def difference(program, seen, expected):
-    """The first way in which a run departs from the CPU's, or None. Its first word is its kind."""
+def difference(program, seen, expected, stand_ins):
+    """The first way in which a run departs from the CPU's, or None. Its first word is its kind.
+
+    `stand_ins` maps a dtype that the device lacks to the one that opshim puts in its place.
+    """
     coarsest = next((dtype for dtype in _TOLERANCES if dtype in program.source), "float32")
     for call, (k, variables) in enumerate(zip(program.calls, seen, strict=False)):
         if isinstance(variables, str):
@@ -111,7 +114,7 @@ def difference(program, seen, expected):
         for name, (dtype, shape, values) in expected[k].items():
             found_dtype, found_shape, found = variables[name]
             where = f"of {name} in call {call}"
-            if found_dtype != dtype:
+            if found_dtype not in (dtype, stand_ins.get(dtype)):
                 return f"dtype {where}: {found_dtype}, not {dtype}"
             if found_shape != shape:
                 return f"shape {where}: {found_shape}, not {shape}"

@@ -35,10 +35,10 @@ def _check(attempt, cases):
 
 
 @pytest.mark.parametrize("trace", [True, False], ids=["traced", "untraced"])
-def test_random_programs_give_the_results_of_the_cpu(device, trace, unknown_faults):
+def test_random_programs_give_the_results_of_the_cpu(device, trace, unknown_faults, run_worker):
     def attempt(program, expected):
         seen = programs.observe(programs.define(program.source), device, program.calls)
-        return programs.difference(program, seen, expected)
+        return programs.difference(program, seen, expected, run_worker.stand_ins)
 
     cases = _cases(() if trace else unknown_faults)  # The CPU runs outside the patch.
     with opshim.patch(trace=trace, report=False):
