@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._torch.opaque import location_of
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 
@@ -54,6 +55,8 @@ def memory_id(tensor: Tensor) -> int:
     """Equal for tensors that share memory. Opaque tensors have no storage, only a base."""
     if torch._C._has_storage(tensor):
         return tensor.untyped_storage()._cdata
+    if location := location_of(tensor):
+        return id(location.allocation)
     return (tensor if tensor._base is None else tensor._base)._cdata
 
 

@@ -131,8 +131,7 @@ class Kernels:
             self._selected.append((op.name(), entry))
             chain = _selected.setdefault(op.name(), [])
             chain.append(entry)
-            handler = reduce(_around, [each for other, each in chain if other == key])
-            self.override(op.name(), "BackendSelect", _selector(op, key, handler), with_keyset=True)
+            self.override(op.name(), "BackendSelect", _selector(op, chain), with_keyset=True)
 
     def intercept_above_autograd(self, op: Op, key: str, handler: Handler) -> None:
         """`intercept` for an op that torch or the backend rewrites before autograd sees it.
@@ -194,12 +193,19 @@ def _outside_modes(function: Kernel) -> Kernel:
     return kernel
 
 
+def own_kernel(name: str, key: str) -> Kernel | None:
+    """opshim's newest kernel for an op and key, as a function of a key set and the arguments."""
+    if not (ours := _python_kernels.get((name, key))):
+        return None
+    kernel, with_keyset = ours[-1]
+    return kernel if with_keyset else lambda _, *args, **kwargs: kernel(*args, **kwargs)
+
+
 def _reach(op: Op, key: str) -> Kernel:
     """The present kernel, as a function of a key set and the arguments, to outlast an override."""
     is_foreign = _is_foreign_python(op.name(), key)
-    if not is_foreign and (ours := _python_kernels.get((op.name(), key))):
-        kernel, with_keyset = ours[-1]
-        return kernel if with_keyset else lambda _, *args, **kwargs: kernel(*args, **kwargs)
+    if not is_foreign and (ours := own_kernel(op.name(), key)):
+        return ours
     boxed = torch.library.get_kernel(op, key).call_boxed
 
     def call(keyset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -229,13 +235,16 @@ def _uncover(name: str, key: str) -> None:
     library.reset()
 
 
-def _selector(op: Op, key: str, handler: Handler) -> Kernel:
+def _selector(op: Op, chain: list[tuple[str, Handler]]) -> Kernel:
     """A guard for torch 2.4, where an override hides the old kernel for good.
 
     It sits on BackendSelect, just above every backend, and passes other devices' calls on. For a
     factory it replaces torch's own kernel there, whose job is to read the key from `device=`.
     """
-    wanted = getattr(DispatchKey, key)
+    handlers = {
+        getattr(DispatchKey, key): reduce(_around, [each for other, each in chain if other == key])
+        for key, _ in chain
+    }
     is_factory = has_kernel(op.name(), "BackendSelect")
     takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
 
@@ -246,24 +255,31 @@ def _selector(op: Op, key: str, handler: Handler) -> Kernel:
         found = next((k for k in keys if has_kernel(op.name(), k)), target.name)
         return partial(op._op_dk, getattr(DispatchKey, found))
 
+    redispatch = op._handle.redispatch_boxed
+
     def guard(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         below = keyset & _BELOW_BACKEND_SELECT
         if is_factory:
             device = kwargs.get("device")
             if device is not None or not any(isinstance(a, torch.Tensor) for a in args):
-                name = key_of(device.type if device is not None else "cpu")
-                if kwargs.get("layout") not in (None, torch.strided):
-                    sparse = kwargs["layout"] == torch.sparse_coo
-                    name = ("Sparse" if sparse else "SparseCsr") + name
-                below = below | torch._C.DispatchKeySet(getattr(DispatchKey, name))
+                below = below | _factory_keys(device and device.type, kwargs.get("layout"))
         args = with_tensors_for_numbers(op, args)
         target = below.highestPriorityTypeId()
+        handler = handlers.get(target)
         if takes_numbers and not all(isinstance(a, torch.Tensor) for a in args[:2]):
             native = by_key(target)
+        elif handler is None:
+            return redispatch(below, *args, **kwargs)
         else:
-            native = partial(op.redispatch, below)
-        if target != wanted:
-            return native(*args, **kwargs)
-        return handler(native, args, kwargs)
+            native = partial(redispatch, below)
+        return native(*args, **kwargs) if handler is None else handler(native, args, kwargs)
 
     return guard
+
+
+@cache
+def _factory_keys(device_type: str | None, layout: torch.layout | None) -> Any:
+    name = key_of(device_type or "cpu")
+    if layout not in (None, torch.strided):
+        name = ("Sparse" if layout == torch.sparse_coo else "SparseCsr") + name
+    return torch._C.DispatchKeySet(getattr(DispatchKey, name))

@@ -20,6 +20,7 @@ __all__ = [
     "honour_lazy_bits",
     "inside_functorch",
     "next_node_number",
+    "replay_views",
     "without_autograd_or_autocast",
     "without_modes",
     "without_torch_function",
@@ -110,6 +111,13 @@ def bump_versions(tensors: list[torch.Tensor]) -> None:
 def count_versions() -> None:
     """Let kernels called from a mode bump version counters, as foreach ops do from within."""
     _set_excluded(DispatchKey.ADInplaceOrView, False)
+
+
+def replay_views(enabled: bool) -> bool:
+    """Have autograd redo a view by its op, not by its strides and offset. Gives the old setting."""
+    before = torch._C._is_view_replay_enabled()
+    torch._C._set_view_replay_enabled(enabled)
+    return before
 
 
 def backward_node() -> tuple[str, int] | None:

@@ -45,11 +45,12 @@ _KINDS: dict[str, tuple[Check, str]] = {
     "lowered_dtypes": DTYPE_NAMES,
     "storage_only_dtypes": DTYPE_NAMES,
     "unsupported_aborts": (is_flag, "true or false"),
+    "loses_writes": (is_flag, "true or false"),
     "autograd_kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
     "kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
 }
 #: Written only where they say something.
-_OPTIONAL = ("lowered_dtypes", "storage_only_dtypes", "unsupported_aborts")
+_OPTIONAL = ("lowered_dtypes", "storage_only_dtypes", "unsupported_aborts", "loses_writes")
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Profile:
     storage_only_dtypes: frozenset[str] = frozenset()
     #: Whether a tensor that it cannot hold ends the process, where other backends raise.
     unsupported_aborts: bool = False
+    #: Whether its views are partly copies, and its kernels may replace what they should write.
+    loses_writes: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = {"format": FORMAT}

@@ -1,7 +1,7 @@
 """Views and other ops on a tensor's metadata, which can never go through the CPU."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from opshim._torch.dispatcher import cpu_kernel, has_kernel
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.errors import Declined
-from opshim.impls.transfer import flip_lazy_bits, span
+from opshim.impls import copies
+from opshim.impls.transfer import span
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
@@ -20,23 +21,6 @@ Function = Callable[..., Any]
 
 def _copy_and_resize(source: Tensor, target: Tensor) -> Tensor:
     return target.resize_(source.shape).copy_(source)
-
-
-def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
-    """A copy that a backend gets wrong, as one that neither broadcasts nor tests for zero."""
-    if target.dtype == torch.bool != source.dtype:
-        source = source != 0
-    elif source.shape == target.shape:
-        raise Declined("there is no simpler copy")
-    return target.copy_(source.expand(target.shape))
-
-
-def _copy_past_lazy_bits(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """Backends refuse to write through a conjugate or negative view, or lose the write."""
-    if not (target.is_conj() or target.is_neg()):
-        raise Declined("only a copy into a conjugate or negative view can be rebuilt")
-    flip_lazy_bits(target, target).copy_(flip_lazy_bits(source.to(target.dtype), target))
-    return target
 
 
 def _is_set_to(tensor: Tensor, other: Tensor) -> bool:
@@ -74,9 +58,9 @@ def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
 
 
 _BY_NAME: dict[str, Function] = {
-    "aten::_copy_from": _copy_from,
+    "aten::_copy_from": copies.copy_from,
     "aten::_copy_from_and_resize": _copy_and_resize,
-    "aten::copy_": _copy_past_lazy_bits,
+    "aten::copy_": copies.copy,
     "aten::is_set_to": _is_set_to,
     "aten::resize_": _resize,
     "aten::set_": lambda tensor: _set_to(tensor, tensor.new_empty(0)),
@@ -98,12 +82,27 @@ def find(op: Op) -> Function | None:
     def view(base: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if has_storage(base):
             return cpu_kernel(op)(base, *args, **kwargs)
-        # An opaque tensor: work out the geometry on the meta device, and ask for that.
-        model = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
-        wanted = op(model, *args, **kwargs)
-        if wanted.dtype != base.dtype or op is aten.as_strided.default:
-            raise Declined("this view of an opaque tensor cannot be built from as_strided")
-        offset = base.storage_offset() + wanted.storage_offset()
-        return base.as_strided(wanted.shape, wanted.stride(), offset)
+        if op is aten.as_strided.default:
+            raise Declined("every view of an opaque tensor is built from as_strided")
+        return opaque_view(op, base, *args, **kwargs)
 
     return view
+
+
+def opaque_view(op: Op, base: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A view of a tensor that has no storage, by way of `as_strided`."""
+    hashable = (tuple(arg) if isinstance(arg, list) else arg for arg in args)
+    size, stride, offset = _geometry(op, base.shape, base.stride(), base.dtype, *hashable, **kwargs)
+    if not offset:
+        return aten.as_strided.default(base, size, stride)
+    return base.as_strided(size, stride, base.storage_offset() + offset)
+
+
+@lru_cache(maxsize=4096)
+def _geometry(
+    op: Op, size: Any, stride: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> tuple[Any, Any, int]:
+    view = op(torch.empty_strided(size, stride, dtype=dtype, device="meta"), *args, **kwargs)
+    if view.dtype != dtype:
+        raise Declined("this view of an opaque tensor cannot be built from as_strided")
+    return view.shape, view.stride(), view.storage_offset()

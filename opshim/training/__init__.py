@@ -15,6 +15,8 @@ from opshim.training import (
     hub_kernels,
     mixed_precision,
     moving,
+    opaque_views,
+    opaque_writes,
     precision,
 )
 from opshim.training.stranded import Host
@@ -29,6 +31,10 @@ def install(stack: ExitStack, router: Any) -> None:
         return
     host.open(stack)
     moving.install(stack, backend.device_type)
+    # First, so that every other guard stands in front of kernels that keep their writes.
+    if backend.profile and backend.profile.loses_writes and not backend.emulated:
+        opaque_views.install(stack, backend)
+        opaque_writes.install(stack, backend)
     exits.install(stack, host)
     precision.install(stack, host)
     dense_paths.install(stack, host)

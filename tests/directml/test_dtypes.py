@@ -24,6 +24,10 @@ ROUNDED = {
     "strided copy": lambda x: x.t().contiguous(),
     "strided write": lambda x: torch.zeros_like(x).t().copy_(x.cpu()),
     "in place": lambda x: x.clone()[:, 1].mul_(0.1),
+    "write beside a view": lambda x: write_beside_a_view(x.clone()),
+    "write in a transpose": lambda x: write_beside_a_view(x.t().clone().t()),
+    "factory in place": lambda x: torch.zeros(2, dtype=x.dtype, device=x.device).add_(0.1),
+    "integers": lambda x: torch.tensor([2**40 + 1]).to(x.device).double().long().double(),
     "product": lambda x: F.linear(x, x, x[0]),
     "reduction": lambda x: x.max() + x.sum(0) + x.float().sum(dtype=x.dtype),
     "softmax": lambda x: x.sqrt().softmax(1),
@@ -33,12 +37,19 @@ ROUNDED = {
 }
 
 
+def write_beside_a_view(x):
+    later = x[1:]
+    x[0].mul_(0.1)
+    x.view(-1)[:6].fill_(0.3)
+    return torch.cat([x, later])
+
+
 @pytest.mark.parametrize("name", EXACT | ROUNDED)
 def test_float64_is_exact_and_lives_on_an_adapter_that_has_it(device, patched, name):
     x, program = torch.rand(4, 4, dtype=torch.float64), (EXACT | ROUNDED)[name]
     got, expected = program(x.to(device)), program(x)
     torch.testing.assert_close(got.cpu(), expected, rtol=1e-13, atol=0)
-    if HAS_FLOAT64 and opshim.backends.profile.load_profile("directml").storage_only_dtypes:
+    if HAS_FLOAT64:
         assert got.device == device
         assert name in ROUNDED or not rows(patched.report, route="cpu")
 

@@ -10,6 +10,9 @@ from tests.support import ROOT, run_python
 SLICE = [
     "test_without_float64.py::test_the_adapter_obeys_the_switch",
     "test_cases.py",
+    "test_dtypes.py::test_float64_is_exact_and_lives_on_an_adapter_that_has_it",
+    "test_dtypes.py::test_full_has_the_cpus_dtype",
+    "test_dtypes.py::test_subtracting_from_a_number_needs_no_float64",
     "test_field_cases.py",
     "test_training_loop.py::test_printing",
     "test_training_loop.py::test_grad_scaler_steps_and_skips_an_overflow",
