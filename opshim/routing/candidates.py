@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from opshim._torch.dispatcher import composite_kernel
 from opshim._torch.ops import Op
 from opshim.backends.live import Backend
-from opshim.impls import decompositions, opencl, structural, variants
+from opshim.impls import decompositions, opencl, simplifying, structural, variants
 
 
 class Candidate(NamedTuple):
@@ -42,4 +42,6 @@ def _compositions(op: Op, backend: Backend) -> list[Callable[..., Any]]:
         found.insert(position, variants.adapt(op, functional))
     if not backend.is_missing(op) and (composite := composite_kernel(op)):
         found.append(composite)
+    if backend.native_route == "native" and not backend.is_missing(backend.kernel_of(op)):
+        found = [*simplifying.find(op), *found]
     return found

@@ -27,6 +27,7 @@ from opshim.impls.decompositions.common import (
 from opshim.impls.decompositions.registry import decomposes
 
 _INDEX_TYPES = (torch.int64, torch.int32)
+_EXACT = 2**24
 
 
 def _vector(index: Tensor, low: int, high: int, types: Sequence[Any] = _INDEX_TYPES) -> Tensor:
@@ -130,6 +131,76 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> T
     return _put(x, _flat_places(x, index), source, accumulate)
 
 
+@decomposes("nonzero")
+@real
+def nonzero(x: Tensor) -> Tensor:
+    places = _true_places(x)
+    columns = []
+    for length in reversed(x.shape):
+        rest = places.div(length, rounding_mode="trunc") if places.numel() else places
+        columns.insert(0, places - rest * length)
+        places = rest
+    return torch.stack(columns, 1) if columns else places.new_empty(len(places), 0)
+
+
+def _true_places(x: Tensor) -> Tensor:
+    """Where the flattened tensor is not zero. It reads their count from the device."""
+    need(x.numel() < _EXACT, "a tensor whose places float32 can count")
+    chosen = (x if x.dtype is torch.bool else x != 0).reshape(-1)
+    ranks = chosen.float().cumsum(0).long()
+    count = int(ranks[-1]) if x.numel() else 0
+    # Slot 0 takes all the places that are not chosen.
+    slots = ranks.new_zeros(count + 1)
+    places = torch.arange(x.numel(), device=x.device)
+    return slots.scatter(0, pick(chosen, ranks, 0), places)[1:].clone()
+
+
+@decomposes("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    need(mask.dtype is torch.bool, "a boolean mask")
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1).index_select(0, _true_places(mask))
+
+
+@decomposes("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    need(mask.dtype is torch.bool and x.dtype == source.dtype, "a boolean mask and one dtype")
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = _true_places(mask)
+    need(len(places) <= source.numel(), "a value for each place")
+    return _put(x, places, source.reshape(-1)[: len(places)], accumulate=False)
+
+
+@decomposes("index.Tensor")
+def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """Advanced indexing, as one `index_select` of rows."""
+    by_dim: dict[int, Tensor] = {}
+    dim = 0
+    for each in indices:
+        is_mask = each is not None and each.dtype in (torch.bool, torch.uint8)
+        if each is not None and is_mask:
+            need(each.dim() and each.shape == x.shape[dim : dim + each.dim()], "a mask that fits")
+            by_dim.update(enumerate(each.nonzero().to(x.device).unbind(1), dim))
+        elif each is not None:
+            need(each.dtype in _INDEX_TYPES and dim < x.dim(), "indices that fit")
+            need_within(each, -x.shape[dim], x.shape[dim])
+            by_dim[dim] = each.to(x.device, torch.int64)
+        dim += each.dim() if each is not None and is_mask else 1
+    need(by_dim and dim <= x.dim(), "an index for some dimension")
+    dims = list(by_dim)
+    rows: Any = 0
+    for dim, each in by_dim.items():
+        rows = rows * x.shape[dim] + torch.where(each < 0, each + x.shape[dim], each)
+    others = [dim for dim in range(x.dim()) if dim not in by_dim]
+    # Neighbouring indices leave their result in place. Others put it first.
+    start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    before, after = ([x.shape[dim] for dim in part] for part in (others[:start], others[start:]))
+    count = math.prod(x.shape[dim] for dim in dims)
+    table = x.permute(*others[:start], *dims, *others[start:])
+    table = table.reshape(math.prod(before), count, math.prod(after))
+    return table.index_select(1, rows.reshape(-1)).view([*before, *rows.shape, *after])
+
+
 @decomposes("_index_put_impl_")
 def index_put(
     x: Tensor,
@@ -151,6 +222,78 @@ def scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return x.scatter(dim, index, x.new_full(index.shape, value))
 
 
+def _covered(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """The parts of a scatter's target and source that a smaller index reaches."""
+    need(x.dim() == index.dim() == source.dim() and x.dtype == source.dtype, "tensors of one kind")
+    need(index.dtype == torch.int64, "int64 indices")
+    for each, length in enumerate(index.shape):
+        source = source.narrow(each, 0, length)
+        x = x if each == dim else x.narrow(each, 0, length)
+    return x, source
+
+
+@decomposes("scatter.src")
+def scatter_by_a_smaller_index(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    result, dim = x.clone(memory_format=torch.contiguous_format), wrap(dim, x.dim())
+    if index.numel():
+        target, index, source = torch.atleast_1d(result, index, source)
+        part, source = _covered(target, dim, index, source)
+        part.copy_(part.contiguous().scatter(dim, index.contiguous(), source.contiguous()))
+    return result
+
+
+def _combine_repeats(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, combine: Any, identity: int
+) -> Tensor:
+    """`scatter` with a reduction, on a device that keeps one of the values for a repeated index.
+
+    Sorting brings the repeats together, and a scan in log(n) steps gathers each run in its last
+    element. Unlike differences of a running sum, that loses no digits and spreads no NaN.
+    """
+    result, dim = widen(x).clone(memory_format=torch.contiguous_format), wrap(dim, x.dim())
+    if not index.numel():
+        return result.to(x.dtype)
+    target, index, source = torch.atleast_1d(result, index, widen(source))
+    part, source = _covered(target, dim, index, source)
+    count, spare, shape = index.shape[dim], part.shape[dim], index.shape
+    for each, step in enumerate(index.stride()):
+        index = index.narrow(each, 0, 1) if each != dim and not step else index
+    if count > 1:
+        index, order = index.contiguous().sort(dim=dim)
+        source = source.contiguous().gather(dim, order.expand(shape).contiguous())
+        for shift in (1 << power for power in range((count - 1).bit_length())):
+            later, earlier = (index.narrow(dim, start, count - shift) for start in (shift, 0))
+            gained = pick(later == earlier, source.narrow(dim, 0, count - shift), identity)
+            rest = combine(source.narrow(dim, shift, count - shift), gained)
+            source = torch.cat([source.narrow(dim, 0, shift), rest], dim)
+        index = _last_of_each_run(index, dim, spare)
+    blank = part.new_full(resized(part.shape, dim, spare + 1), identity)
+    totals = blank.scatter(dim, index.expand(shape).contiguous(), source.contiguous())
+    part.copy_(combine(part, totals.narrow(dim, 0, spare)))
+    return result.to(x.dtype)
+
+
+@decomposes("scatter_add")
+@real
+def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _combine_repeats(x, dim, index, source, torch.add, 0)
+
+
+@decomposes("scatter.reduce", "scatter.value_reduce")
+@real
+def scatter_with_reduce(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
+    need(reduce in ("add", "multiply"), "a known reduction")
+    source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
+    way = (torch.add, 0) if reduce == "add" else (torch.mul, 1)
+    return _combine_repeats(x, dim, index, source, *way)
+
+
+def _last_of_each_run(index: Tensor, dim: int, spare: int) -> Tensor:
+    """Sorted indices, with `spare` in the place of each one that the next one repeats."""
+    following = torch.cat([index, torch.full_like(index.narrow(dim, 0, 1), spare)], dim)
+    return pick(index == following.narrow(dim, 1, index.shape[dim]), spare, index)
+
+
 def _scatter_greatest(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """The greatest value that goes to each place, or `x` where none goes.
 
@@ -158,9 +301,8 @@ def _scatter_greatest(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Ten
     """
     source, order = source.sort(dim=dim)
     index, order = index.gather(dim, order).sort(dim=dim, stable=True)
-    source, count, spare = source.gather(dim, order), index.shape[dim], x.shape[dim]
-    following = torch.cat([index, torch.full_like(index.narrow(dim, 0, 1), spare)], dim)
-    index = pick(index == following.narrow(dim, 1, count), spare, index)
+    source, spare = source.gather(dim, order), x.shape[dim]
+    index = _last_of_each_run(index, dim, spare)
     padded = torch.cat([x, x.narrow(dim, 0, 1)], dim)
     return padded.scatter(dim, index, source).narrow(dim, 0, spare)
 

@@ -5,7 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import INF, floating, need, need_all, pick, wrap
+from opshim.impls.decompositions.common import (
+    INF,
+    floating,
+    full_precision,
+    need,
+    need_all,
+    pick,
+    wrap,
+)
 from opshim.impls.decompositions.registry import decomposes
 
 #: The most differences between rows that are held at once.
@@ -41,6 +49,15 @@ def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
     need(a.shape[dim] == b.shape[dim] == 3, "vectors of three")
     u, v = a.unbind(dim), b.unbind(dim)
     return torch.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], dim)
+
+
+@decomposes("_cdist_forward")
+@full_precision
+def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    need(a.numel() and b.numel() and a.shape[-1] == b.shape[-1] and p >= 0, "rows to compare")
+    rows = max(_MOST_DIFFERENCES // b.numel(), 1)
+    apart = (some.unsqueeze(-2) - b.unsqueeze(-3) for some in a.split(rows, -2))
+    return torch.cat([torch.linalg.vector_norm(each, p, -1) for each in apart], -2)
 
 
 @decomposes("_cdist_backward")

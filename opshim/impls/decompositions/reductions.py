@@ -55,6 +55,24 @@ def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tupl
     return x.amin(dims, keepdim), x.amax(dims, keepdim)
 
 
+@decomposes("any", "any.dim", "any.dims")
+@real
+def any_of(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _counted(x if x.dtype is torch.bool else x != 0, dim, keepdim, torch.gt, x.dtype)
+
+
+@decomposes("all", "all.dim", "all.dims")
+@real
+def all_of(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _counted(~x if x.dtype is torch.bool else x == 0, dim, keepdim, torch.eq, x.dtype)
+
+
+def _counted(flags: Tensor, dim: Any, keepdim: bool, compare: Any, dtype: torch.dtype) -> Tensor:
+    """Compares the number of flags with zero. Rounding cannot bring a sum of ones to that."""
+    counts = flags.float() if dim == [] else flags.float().sum(dim, keepdim)
+    return compare(counts, 0).to(dtype if dtype is torch.uint8 else torch.bool)
+
+
 @decomposes("nansum")
 @real
 def nansum(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:

@@ -1,0 +1,155 @@
+"""An op on simpler operands, for a kernel that fails on mixed dtypes, many dimensions or no data.
+
+These suit any op of their kind, and only help where the backend has a kernel for the simple case.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import (
+    accelerator_in,
+    map_tensors,
+    tensors_in,
+    with_tensors_for_numbers,
+)
+from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim.errors import Declined
+from opshim.impls import cpu_kernels, variants
+from opshim.impls.decompositions.common import need, reduced_dims, wrap
+
+Function = Callable[..., Any]
+
+_MASKS = ("condition", "mask")
+#: Ops that treat each line along `dim` by itself. Reductions are known by their `keepdim`.
+_ALONG_A_DIM = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("cat", "cumsum", "cumprod", "sort", "topk", "index_select", "gather", "scatter"),
+        *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
+    )
+)
+_OF_EVERY_ELEMENT = frozenset(f"aten::{name}" for name in ("max", "min", "prod", "any", "all"))
+
+
+@cache
+def find(op: Op) -> list[Function]:
+    """The functions to try for `op`, in order. Each has its signature, and may decline."""
+    functional = variants.functional_of(op) or op
+    schema = describe(functional)
+    if op.namespace != "aten" or schema.written or schema.is_view or schema.is_random:
+        return []
+    ways: list[Function] = [_without_data]
+    if torch.Tag.pointwise in functional.tags:
+        ways += [partial(_pointwise, flat=False), partial(_pointwise, flat=True)]
+    elif {"dim", "keepdim"} <= {*schema.names}:
+        ways.append(_reduction)
+    elif functional.name().partition(".")[0] in _ALONG_A_DIM:
+        ways.append(_along_a_dim)
+    elif functional.name() in _OF_EVERY_ELEMENT:
+        ways.append(lambda op, given: _call(op, given | {"self": given["self"].reshape(-1)}))
+    found: list[Function] = [partial(_bound, way, functional) for way in ways]
+    return found if functional is op else [variants.adapt(op, function) for function in found]
+
+
+def _bound(way: Function, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    return way(op, describe(op).bind(with_tensors_for_numbers(op, args, everywhere=True), kwargs))
+
+
+def _call(op: Op, given: dict[str, Any], function: Function | None = None) -> Any:
+    arguments = describe(op).arguments
+    return (function or op)(
+        *(given[a.name] for a in arguments if not a.keyword_only),
+        **{a.name: given[a.name] for a in arguments if a.keyword_only},
+    )
+
+
+def _without_data(op: Op, given: dict[str, Any]) -> Any:
+    """Results that follow from the shapes alone, because the inputs or the results are empty."""
+    tensors, device = tensors_in(given.values()), accelerator_in((), given)
+    empty = [not tensor.numel() for tensor in tensors if not tensor.is_cpu]
+    need(any(empty) and "device" not in given, "an empty tensor")
+
+    def blank(tensor: Tensor) -> Tensor:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+    hosts = map_tensors(lambda tensor: tensor if tensor.is_cpu else blank(tensor), given)
+    result = _call(op, hosts, cpu_kernels.find(op))
+    need(all(empty) or not any(map(Tensor.numel, tensors_in([result]))), "no result with values")
+    return map_tensors(lambda host: host.to(device), result)
+
+
+def _pointwise(op: Op, given: dict[str, Any], flat: bool) -> Any:
+    """With operands of one dtype, and if `flat`, as vectors of float32 or int64."""
+    tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+    operands = [value for name, value in given.items() if name in tensors and name not in _MASKS]
+    model = _call(op, given, lambda *args, **kwargs: variants.rehearse(op, args, kwargs))
+    need(isinstance(model, Tensor) and operands, "one result")
+    dtype = model.dtype
+    if dtype is torch.bool:
+        numbers = [given[name] for name in ("other",) if name in given and name not in tensors]
+        pairs = [torch.result_type(operands[0], other) for other in (*operands, *numbers)]
+        dtype = pairs[-1] if len(pairs) == 2 else reduce(torch.promote_types, pairs)
+    need(not any(x.is_complex() for x in (model, *operands)), "real numbers")
+    wide = dtype
+    if flat and dtype.is_floating_point and model.dtype is dtype:
+        wide = torch.promote_types(dtype, torch.float32)
+    elif flat and not dtype.is_floating_point and "bitwise" not in op.name():
+        wide = torch.int64
+    device = accelerator_in((), given)
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors.values()))
+
+    def simple(name: str, tensor: Tensor) -> Tensor:
+        if name in _MASKS:
+            tensor = tensor.to(device)
+        else:
+            # The CPU's arithmetic keeps a number's digits where the tensors have fewer.
+            is_number = tensor.is_cpu and model.dtype.is_floating_point
+            tensor = tensor.to(wide if is_number else dtype).to(device, wide)
+        return tensor.expand(shape).contiguous().view(-1) if flat else tensor
+
+    changed = {name: simple(name, tensor) for name, tensor in tensors.items()}
+    need(flat or any(changed[name] is not tensors[name] for name in tensors), "mixed dtypes")
+    return _call(op, given | changed).to(model.dtype).view(shape)
+
+
+def _reduction(op: Op, given: dict[str, Any]) -> Any:
+    """As a reduction of the rows of a matrix."""
+    x, *others = tensors_in(given.values())
+    need(not others and x is given.get("self") and x.numel(), "one tensor with elements")
+    dims = sorted(reduced_dims(given["dim"], x.dim())) if x.dim() else []
+    need(given["dim"] != [] or op.name()[6:9] not in ("any", "all"), "a dimension")
+    kept = [dim for dim in range(x.dim()) if dim not in dims]
+    rows = x.permute(*kept, *dims) if x.dim() else x
+    rows = rows.contiguous().view(math.prod(x.shape[dim] for dim in kept), -1)
+    is_list = "List" in describe(op).arguments[describe(op).names.index("dim")].type
+    result = _call(op, given | {"self": rows, "dim": [1] if is_list else 1, "keepdim": False})
+    shape = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
+    shape = shape if given["keepdim"] else [shape[dim] for dim in kept]
+    return map_tensors(lambda column: column.view(shape), result)
+
+
+def _along_a_dim(op: Op, given: dict[str, Any]) -> Any:
+    """With the dimensions before `dim` made one, and those after it."""
+    # The indices of `index_select` are a vector, at any rank.
+    fixed = ("index",) if "index_select" in op.name() else ()
+    folded = {name: value for name, value in given.items() if name not in fixed}
+    tensors = tensors_in(folded.values())
+    first = tensors[0]
+    dim = wrap(given["dim"], first.dim())
+    before, after = first.shape[:dim], first.shape[dim + 1 :]
+    for tensor in tensors:
+        alike = (tensor.shape[:dim], tensor.shape[dim + 1 :]) == (before, after)
+        if not (alike and tensor.dim() == first.dim() and tensor.numel()):
+            raise Declined("its tensors differ in more than one dimension")
+
+    def fold(tensor: Tensor) -> Tensor:
+        return tensor.contiguous().view(before.numel(), -1, after.numel())
+
+    result = _call(op, given | map_tensors(fold, folded) | {"dim": 1})
+    return map_tensors(lambda x: x.view(*before, -1, *after) if first.dim() else x.view(()), result)
