@@ -32,6 +32,9 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 Matcher = Callable[[Args, Kwargs], bool]
 Rule = TypeVar("Rule", Fault, Slow)
+# Kernels have limits on rank from here up.
+_DEEP = 5
+_OPERANDS = ("other", "exponent")
 _Reader = Callable[[Args, Kwargs], Any]
 _TensorTest = Callable[[Tensor, Args, Kwargs], bool]
 
@@ -94,7 +97,8 @@ def traits_of(op: Op, args: Args, kwargs: Kwargs) -> frozenset[tuple[str, str, A
     """Each `(argument, test, value)` that holds for this call, of the tests a rule can make."""
     schema = describe(op)
     arguments = schema.bind(args, kwargs)
-    first = next((name for name in schema.names if isinstance(arguments.get(name), Tensor)), "")
+    names = sorted(schema.names, key=lambda name: name != "self")
+    first = next((name for name in names if isinstance(arguments.get(name), Tensor)), "")
     traits: set[tuple[str, str, Any]] = set()
     for argument in schema.arguments:
         name, value = argument.name, arguments.get(argument.name)
@@ -102,9 +106,16 @@ def traits_of(op: Op, args: Args, kwargs: Kwargs) -> frozenset[tuple[str, str, A
             traits.add((name, "value", _plain(value)))
         elif argument.type.startswith("Optional"):
             traits.add((name, "given", value is not None))
+        if name in ("dim", "dims") and _is_between(_least(value), None, 0):
+            traits.add((name, "below", 0))
+        if name in ("self", *_OPERANDS) and _is_number(value):
+            traits.add((name, "number", True))
+        if first and name in _OPERANDS and _promotes(value, arguments[first]):
+            traits.add((name, "promotes", first))
         for tensor in tensors_in([value]):
             traits.add((name, "dtype", dtype_name(tensor.dtype)))
             traits.add((name, "rank", tensor.dim()))
+            traits.update((name, "min_rank", rank) for rank in range(_DEEP, tensor.dim() + 1))
             traits.add((name, "empty", tensor.numel() == 0))
             traits.add((name, "contiguous", _is_contiguous(tensor)))
             for attribute in ("shape", "dtype") if first else ():
@@ -173,6 +184,7 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
     readers = _subjects(condition.arg, op)
     tests = _tensor_tests(condition, op)
     given, values, items = condition.given, condition.value, condition.items
+    number = condition.number
     bounded = condition.above is not None or condition.below is not None
     promoted = _subjects(condition.promotes, op)[0] if condition.promotes else None
 
@@ -181,9 +193,11 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
             value = read(args, kwargs)
             if given is not None and (value is not None) != given:
                 continue
+            if number is not None and _is_number(value) != number:
+                continue
             if values and (isinstance(value, Tensor) or _plain(value) not in values):
                 continue
-            if bounded and not _is_between(_plain(value), condition.above, condition.below):
+            if bounded and not _is_bounded(value, condition):
                 continue
             if items and not (isinstance(value, list | tuple) and items == (*value[: len(items)],)):
                 continue
@@ -244,10 +258,26 @@ def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
     return tests
 
 
+def _least(value: Any) -> Any:
+    return min(value, default=None) if isinstance(value, list | tuple) else value
+
+
+def _is_bounded(value: Any, condition: Condition) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(_is_between(item, condition.above, condition.below) for item in items)
+
+
 def _is_between(value: Any, above: float | None, below: float | None) -> bool:
     if not isinstance(value, int | float):
         return False
     return (above is None or value > above) and (below is None or value < below)
+
+
+def _is_number(value: Any) -> bool:
+    """A CPU tensor of no dimensions is how torch hands a kernel a number."""
+    if isinstance(value, Tensor):
+        return value.is_cpu and not value.dim()
+    return isinstance(value, int | float | complex)
 
 
 def _promotes(value: Any, tensor: Any) -> bool:

@@ -146,6 +146,7 @@ _CONDITION_KINDS: dict[str, tuple[Check, str]] = {
     "items": (list_of(_is_plain), "a list of numbers, strings, booleans or null"),
     "above": (_is_number, "a number"),
     "below": (_is_number, "a number"),
+    "number": (is_flag, "true or false"),
     "given": (is_flag, "true or false"),
     "value": (list_of(_is_plain), "a list of numbers, strings, booleans or null"),
 }
@@ -172,6 +173,7 @@ _PHRASES: dict[str, Any] = {
     "items": "begins with {}",
     "above": "is above {}",
     "below": "is below {}",
+    "number": {True: "is a number", False: "is a tensor on the device"},
     "given": {True: "is given", False: "is not given"},
     "value": "is {}",
 }
@@ -216,6 +218,7 @@ class Condition:
     above: float | None = None
     below: float | None = None
     promotes: str | None = None
+    number: bool | None = None
 
     def __str__(self) -> str:
         tests = [_phrase(*test) for test in _set_fields(self).items() if test[0] in _PHRASES]
@@ -238,7 +241,10 @@ class Condition:
 
 _FAULT_KINDS: dict[str, tuple[Check, str]] = {
     "op": (is_op_name, "a name such as aten::mm or aten::sum.IntList_out"),
-    "status": (lambda value: value in ("failed", "wrong"), "'failed' or 'wrong'"),
+    "status": (
+        lambda value: value in ("failed", "wrong", "missing"),
+        "'failed', 'wrong' or 'missing'",
+    ),
     "reason": (is_text, "text"),
     "evidence": (lambda value: value in ("observed", "reported"), "'observed' or 'reported'"),
     "when": (lambda value: isinstance(value, list | tuple), "a list of conditions"),

@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--forms", type=_listed(*FORMS), default=plan.forms, help=f"of {','.join(FORMS)}")
     add("--layouts", type=_listed(*LAYOUTS), default=plan.layouts, help=f"of {','.join(LAYOUTS)}")
     add("--special", action="store_true", help="put NaN, infinities and extremes in the samples")
+    add("--varied", action="store_true", help="add samples of mixed dtypes and of high rank")
     add("--unpatched", action="store_true", help="run without opshim.patch()")
     add("--patch", type=_options, default={}, metavar="JSON", help="keywords for opshim.patch()")
     add("--samples", type=_positive, metavar="N", help="at most N samples of each entry")
@@ -85,6 +86,7 @@ def _plan(args: argparse.Namespace) -> Plan:
         forms=args.forms,
         layouts=args.layouts,
         special=args.special,
+        varied=args.varied,
         samples=args.samples,
         largest=args.largest,
         slice=args.slice,

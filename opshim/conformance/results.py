@@ -39,6 +39,8 @@ class Plan:
     largest: int | None = None
     slice: int | None = None
     seed: int = 0
+    #: Add samples with mixed dtypes and with many dimensions.
+    varied: bool = False
 
 
 @dataclass

@@ -6,13 +6,14 @@ import fnmatch
 import itertools
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim._torch.opinfo import Entry, database, tree_leaves, tree_map
+from opshim.conformance import variations
 from opshim.conformance.results import Plan
 from opshim.errors import InputError
 
@@ -89,7 +90,10 @@ def samples_of(entry: Entry, dtype: torch.dtype, plan: Plan) -> list[Sample]:
     samples = [s for s in samples if all(x.layout == torch.strided for x in tensors_in(s))]
     if largest := plan.largest:
         samples = [s for s in samples if all(x.numel() <= largest for x in tensors_in(s))]
+    count = samples[-1].index + 1 if samples else 0
+    varied = variations.of(samples) if plan.varied else []
     samples = _some(samples, plan.samples, f"{plan.seed} {entry.name}")
+    samples += [replace(sample, index=count + i) for i, sample in enumerate(varied)]
     return [_with_special_values(s) for s in samples] if plan.special else samples
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from opshim.backends.profile import Profile
 from opshim.conformance import pool
 from opshim.conformance.results import Outcome
-from opshim.probing.induction import Trial, induce
+from opshim.probing.induction import ENDS_THE_PROCESS, Trial, induce
 from opshim.probing.plan import ProbePlan
 
 _STATUSES = ("native", "failed", "wrong")
@@ -54,13 +54,14 @@ class Findings:
 
     def _add(self, trial: Trial, calls: int) -> None:
         self._trials[trial] = None
-        self._calls[trial.op, trial.status] += calls
+        # A kernel that falls back to the CPU still agrees with it.
+        self._calls[trial.op, "native" if trial.status == "missing" else trial.status] += calls
 
     def _blame(self, outcome: Outcome) -> None:
         if not outcome.detail.startswith("{"):
             return
         call, _ = json.JSONDecoder().raw_decode(outcome.detail)
-        reason = "it does not return" if outcome.status == "hung" else "it ends the process"
+        reason = "it does not return" if outcome.status == "hung" else ENDS_THE_PROCESS
         self._add(replace(Trial.from_dict(call), status="failed", reason=reason, aborts=True), 1)
         if call["right"] is not None:
             self._add(Trial.from_dict(call | {"traits": call["right"]}), 0)

@@ -10,11 +10,12 @@ from typing import Any
 from opshim.backends.rules import Condition, Fault, exact_name
 
 Traits = frozenset[Condition]
+ENDS_THE_PROCESS = "it ends the process"
 
 # Where several traits explain the calls equally well, the likeliest cause comes first.
 _SUSPECTS = (
-    *("empty", "dtype", "contiguous", "given"),
-    *("shape_unlike", "dtype_unlike", "value", "rank"),
+    *("empty", "min_rank", "dtype", "contiguous", "given"),
+    *("shape_unlike", "dtype_unlike", "promotes", "below", "number", "value", "rank"),
 )
 _LISTS = ("dtype", "rank", "value")
 
@@ -36,7 +37,9 @@ class Trial:
     def from_dict(cls, data: dict[str, Any]) -> Trial:
         """Reads what a worker sends, in which a trait is `[argument, test, value]`."""
         traits = frozenset(_condition(*trait) for trait in data["traits"])
-        return cls(data["op"], traits, data.get("status", "native"), data.get("reason", ""))
+        status, reason = data.get("status", "native"), data.get("reason", "")
+        aborts = status == "aborts"
+        return cls(data["op"], traits, "failed" if aborts else status, reason, aborts)
 
 
 @lru_cache(maxsize=None, typed=True)
@@ -53,8 +56,52 @@ def induce(trials: Iterable[Trial]) -> list[Fault]:
 
 
 def _rules_of(trials: Sequence[Trial]) -> list[Fault]:
+    """Rules for the ordinary calls, then for high ranks and mixed dtypes if those still go wrong.
+
+    Such samples are too few to tell which calls are safe, so their rules cover the whole kind.
+    """
+    seen = {trait for trial in trials for trait in trial.traits}
+    rare = {trait for trait in seen if _is_rare(trait, trials)}
+    rules = _narrow_rules([trial for trial in trials if not rare & trial.traits])
+    left = [t for t in trials if t.status != "native" and not _covered(t, rules)]
+    left.sort(key=_severity)
+    ranks = {
+        trial: max((t.min_rank or 0 for t in trial.traits & rare), default=0) for trial in left
+    }
+    if deep := [trial for trial in left if ranks[trial]]:
+        # A call that is unusual in both ways is put down to its rank, if other such calls fail.
+        alone = [t for t in deep if all(trait.min_rank for trait in t.traits & rare)] or deep
+        least = min(ranks[trial] for trial in alone)
+        rules.append(_rule(alone[0], frozenset([Condition(min_rank=least)])))
+        left = [trial for trial in left if ranks[trial] < least]
+    seeds = {trait: t for t in reversed(left) for trait in t.traits & rare if not trait.min_rank}
+    return rules + [_rule(seeds[t], frozenset([t])) for t in sorted(seeds, key=_preference)]
+
+
+def _is_rare(trait: Condition, trials: Sequence[Trial]) -> bool:
+    """Whether it is a high rank or a mix of dtypes, and no part of the op's usual calls."""
+    is_operand = trait.arg in ("other", "exponent", "tensor1", "tensor2", "end", "value")
+    unusual = trait.min_rank or trait.promotes or (trait.dtype_unlike and is_operand)
+    return bool(unusual) and any(t.traits and trait not in t.traits for t in trials)
+
+
+def _covered(trial: Trial, rules: list[Fault]) -> bool:
+    return any(trial.traits.issuperset(rule.when) for rule in rules)
+
+
+def _severity(trial: Trial) -> tuple[Any, ...]:
+    traits = sorted(map(_preference, trial.traits))
+    return not trial.aborts, trial.status == "missing", trial.status, traits, trial.reason
+
+
+def _rule(seed: Trial, when: Traits) -> Fault:
+    conditions = tuple(sorted(when, key=_preference))
+    return Fault(exact_name(seed.op), seed.status, seed.reason, when=conditions, aborts=seed.aborts)
+
+
+def _narrow_rules(trials: Sequence[Trial]) -> list[Fault]:
     bad = [trial for trial in trials if trial.status != "native"]
-    bad.sort(key=lambda t: (not t.aborts, t.status, sorted(map(_preference, t.traits)), t.reason))
+    bad.sort(key=_severity)
     # A kernel that is right on some values and wrong on others cannot be trusted on any.
     good = [t.traits for t in trials if not any(b.traits <= t.traits for b in bad)]
     good = [traits for traits in good if traits]
@@ -63,9 +110,7 @@ def _rules_of(trials: Sequence[Trial]) -> list[Fault]:
         seed = bad[0]
         alike = [t.traits for t in bad if (t.status, t.aborts) == (seed.status, seed.aborts)]
         when = _separating(seed.traits, alike, good)
-        conditions = tuple(sorted(when, key=_preference))
-        op = exact_name(seed.op)
-        rules.append(Fault(op, seed.status, seed.reason, when=conditions, aborts=seed.aborts))
+        rules.append(_rule(seed, when))
         bad = [trial for trial in bad if not when <= trial.traits]
     return rules
 

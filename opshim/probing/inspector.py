@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opshim._torch.arguments import map_tensors, tensors_in
@@ -25,6 +26,7 @@ from opshim.backends.rules import Fault
 from opshim.errors import Declined
 from opshim.impls import roundtrip, structural
 from opshim.probing.geometry import GeometryReference, is_geometric
+from opshim.probing.induction import ENDS_THE_PROCESS
 from opshim.routing.failures import message_of
 from opshim.routing.signatures import Memory
 from opshim.verify.gradients import GradientReference
@@ -43,6 +45,8 @@ class Inspector(threading.local):
     """`announce` hears of each call before it is made, in case it is the process's last."""
 
     busy = False
+    #: Whether the innermost kernel that is being tried has copied a tensor to the CPU.
+    downloaded = False
 
     def __init__(self, log: Log, fatal: dict[Op, list[Fault]]) -> None:
         self.log, self.fatal = log, fatal
@@ -67,18 +71,31 @@ class Inspector(threading.local):
                 return native(*args, **kwargs)
             raise
         with self.log.trying(op, key, args, kwargs) as verdict:
+            outer, self.downloaded = self.downloaded, False
             try:
                 result = native(*args, **kwargs)
                 with self._own_work():
-                    verdict("wrong", reference.difference(result), reference.only_inaccurate)
+                    difference = reference.difference(result)
+                if self.downloaded and not difference and not _is_download(op, args):
+                    verdict("missing", "its kernel falls back to the CPU")
+                else:
+                    verdict("wrong", difference, reference.only_inaccurate)
             except Exception as error:
                 if _NOT_FOR_PYTHON not in str(error):
                     verdict("failed", message_of(error))
+            finally:
+                self.downloaded = outer
         if self.log.statuses.get(key) == "native":
             return result
         with self._own_work():
             reference.restore()
             return _serve(op, args, kwargs)
+
+    def notice_download(self, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        """A handler for `copy_`. One number is how a kernel reads a size or a flag."""
+        if not self.busy and args[0].is_cpu and args[0].numel() > 1:
+            self.downloaded = True
+        return native(*args, **kwargs)
 
     def call_above_autograd(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         key = signature(op, args, kwargs) + any(x.requires_grad for x in tensors_in(args))
@@ -120,6 +137,7 @@ class Log:
         self._reasons: dict[tuple[str, frozenset[Any], str], str] = {}
         self._last_right: dict[str, list[Any]] = {}
         self._open: list[dict[str, Any] | None] = [None]
+        self._verdicts: list[Callable[..., None]] = []
 
     @property
     def is_trying(self) -> bool:
@@ -147,12 +165,21 @@ class Log:
 
         # A crash loses the entry's other calls. The last right one shows what set this one apart.
         self._open.append({"op": name, "traits": [*traits], "right": self._last_right.get(name)})
+        self._verdicts.append(verdict)
         self._announce(self._open[-1])
         try:
             yield verdict
         finally:
             self._open.pop()
+            self._verdicts.pop()
             self._announce(self._open[-1])
+
+    def blame_open_call(self) -> bool:
+        """Record that the innermost open call has aborted. False if there is none."""
+        verdicts, self._verdicts, self._open = self._verdicts, [], [None]
+        if verdicts:
+            verdicts[-1]("aborts", ENDS_THE_PROCESS)
+        return bool(verdicts)
 
     def take(self) -> list[dict[str, Any]]:
         """The calls since the last time, with those of equal traits and status counted together."""
@@ -168,13 +195,16 @@ class Log:
 
 def install(kernels: Kernels, backend: Backend, log: Log, fatal: list[Fault]) -> None:
     inspector = Inspector(log, rules_for(fatal, None))
+    # Where the patch makes all views itself, the backend's own are never asked for.
+    views_key = None if backend.profile and backend.profile.loses_writes else backend.key
     for names, key, handler in (
         (backend.kernels(), backend.key, inspector.call),
         (backend.autograd_kernels(), "Autograd" + backend.key, inspector.call_above_autograd),
     ):
         for op in map(lookup, sorted(names)):
-            if op is not None and (is_checkable(op) or (is_geometric(op) and key == backend.key)):
+            if op is not None and (is_checkable(op) or (is_geometric(op) and key == views_key)):
                 kernels.intercept(op, key, partial(handler, op))
+    kernels.intercept(torch.ops.aten.copy_.default, backend.key, inspector.notice_download)
 
 
 def _is_plain_copy(op: Op, args: Args) -> bool:
@@ -184,6 +214,11 @@ def _is_plain_copy(op: Op, args: Args) -> bool:
     a, b = args[:2]
     same = a.dtype == b.dtype and a.shape == b.shape
     return same and a.is_cpu != b.is_cpu and a.is_contiguous() and b.is_contiguous()
+
+
+def _is_download(op: Op, args: Args) -> bool:
+    is_copy = op.name() in _COPIES and any(tensor.is_cpu for tensor in args[:2])
+    return is_copy or op.name() in ("aten::_to_copy", "aten::_to_cpu")
 
 
 def _serve(op: Op, args: Args, kwargs: Kwargs) -> Any:

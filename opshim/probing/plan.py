@@ -12,6 +12,7 @@ from opshim.conformance.results import Plan
 class ProbePlan(Plan):
     worker: ClassVar[str] = "opshim.probing.worker"
 
+    varied: bool = True
     #: Modules that bring the backend, if opshim does not know it by name.
     imports: list[str] = field(default_factory=list)
     #: Rules for the calls that have ended a worker, which later workers leave to the CPU.
