@@ -6,7 +6,7 @@ import tempfile
 import time
 import tracemalloc
 
-from opshim.explain import explain
+from opshim.tools.explain import explain
 
 WARNING = (
     "UserWarning: The operator 'aten::lerp.Scalar_out' is not currently supported on the DML "

@@ -14,9 +14,9 @@ from rich.progress import MofNCompleteColumn, Progress
 import opshim
 from coverage_reports import pages
 from coverage_reports.models import MODELS
+from opshim._base.files import write_atomic
 from opshim.backends.live import backend_of
 from opshim.backends.profile import shipped_profiles
-from opshim.files import write_atomic
 from opshim.report import Report
 
 

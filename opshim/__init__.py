@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opshim.errors import DeviceError, InputError, OpshimError, UnsupportedOpError
+from opshim._base.errors import DeviceError, InputError, OpshimError, UnsupportedOpError
 
 if TYPE_CHECKING:
-    from opshim.auditing import audit
     from opshim.devices.discovery import device
     from opshim.devices.emulated import emulate
     from opshim.impls.custom import register
     from opshim.report import Report
-    from opshim.session import Session, patch
+    from opshim.session.auditing import audit
+    from opshim.session.patching import Session, patch
 
 __version__ = "0.1.0"
 
@@ -32,11 +32,11 @@ __all__ = [
 # Imported on first use, so that `import opshim` and `opshim --help` do not load torch.
 _HOMES = {
     "Report": "opshim.report",
-    "Session": "opshim.session",
-    "audit": "opshim.auditing",
+    "Session": "opshim.session.patching",
+    "audit": "opshim.session.auditing",
     "device": "opshim.devices.discovery",
     "emulate": "opshim.devices.emulated",
-    "patch": "opshim.session",
+    "patch": "opshim.session.patching",
     "register": "opshim.impls.custom",
 }
 

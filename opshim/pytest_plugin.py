@@ -91,7 +91,7 @@ class _Patched:
     """The hooks that exist only under --opshim."""
 
     def __init__(self, config: pytest.Config, choice: str, path: str | None) -> None:
-        from opshim.files import check_writable
+        from opshim._base.files import check_writable
         from opshim.report import format_for
 
         self._config = config

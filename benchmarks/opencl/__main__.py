@@ -15,7 +15,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.opencl import results
 from benchmarks.opencl.worker import Job, run
-from opshim.files import write_atomic
+from opshim._base.files import write_atomic
 
 _PARTS = (*workloads.NAMES, "kernels")
 

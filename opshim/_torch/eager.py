@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opshim.replacing import around, replace
+from opshim._base.patches import around, replace
 
 
 def run_compiled_code_eagerly(stack: ExitStack, notify: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opshim.replacing import around, replace
+from opshim._base.patches import around, replace
 
 Conversion = Callable[[Tensor], Tensor]
 

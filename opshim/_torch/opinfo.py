@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils._pytree import tree_leaves, tree_map
 
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 
 __all__ = ["Entry", "database", "tree_leaves", "tree_map"]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 
 
 def replace_reducer(replica: Any, average: Callable[[list[Tensor]], None]) -> None:

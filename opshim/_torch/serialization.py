@@ -9,8 +9,8 @@ import torch
 import torch._weights_only_unpickler
 from torch import Tensor
 
+from opshim._base.patches import around
 from opshim._torch.arguments import has_storage
-from opshim.replacing import around
 
 #: Ahead of torch's own handlers, which start at 10.
 _PRIORITY = 1

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from functools import cache
 
-from opshim.errors import DeviceTimeoutError
+from opshim._base.errors import DeviceTimeoutError
 
 #: A first import of torch, which a virus scanner reads along with, can take over a minute.
 _SECONDS = 180

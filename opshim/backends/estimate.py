@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.resources
 from typing import Any
 
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 
 # An emulated device reaches these ops, where torch sends MPS another way: to convolutions and an
 # LSTM of its own, and to a GRU made of plain ops.

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from opshim._base.errors import DeviceError
 from opshim._torch import dispatcher
 from opshim._torch.dispatcher import DELEGATING, EXPLICIT, IMPLICIT, has_kernel, registered
 from opshim._torch.ops import Op, all_op_names, overloads
 from opshim._torch.schema import describe
 from opshim.backends import directml
 from opshim.backends.profile import Profile, load_profile, shipped_profiles
-from opshim.errors import DeviceError
 from opshim.impls.variants import functional_of
 
 #: The module that brings each out-of-tree backend, and the distribution that holds it.

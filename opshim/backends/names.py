@@ -2,8 +2,8 @@
 
 from difflib import get_close_matches
 
+from opshim._base.errors import InputError
 from opshim._torch.ops import all_op_names, overloads
-from opshim.errors import InputError
 
 
 def require_op(name: str) -> str:

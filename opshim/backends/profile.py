@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from opshim._base.errors import InputError
+from opshim._base.files import read_json, write_atomic
 from opshim.backends.rules import (
     DTYPE_NAMES,
     Check,
@@ -23,8 +25,6 @@ from opshim.backends.rules import (
     is_text,
     list_of,
 )
-from opshim.errors import InputError
-from opshim.files import read_json, write_atomic
 
 __all__ = ["Condition", "Fault", "Profile", "load_faults", "load_profile", "shipped_profiles"]
 

@@ -11,7 +11,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 
 OP_NAME = re.compile(r"\w+::\w+(\.\w+)?", re.ASCII)
 

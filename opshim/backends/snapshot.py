@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 
 import opshim
+from opshim._base.errors import DeviceError, InputError
 from opshim.backends import live
 from opshim.backends.estimate import declared_kernels
 from opshim.backends.profile import Profile, load_profile, shipped_profiles
-from opshim.errors import DeviceError, InputError
 
 
 def open_device(name: str | None, emulate: str | None, imports: Sequence[str]) -> torch.device:

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from opshim import __version__
-from opshim.errors import DeviceError, InputError
+from opshim._base.errors import DeviceError, InputError
 
 COMMANDS = {
     "audit": "run a model or script for a few steps and name every gap",

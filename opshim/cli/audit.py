@@ -5,6 +5,7 @@ import math
 import os
 import re
 
+from opshim._base.errors import InputError
 from opshim.backends.profile import load_profile, shipped_profiles
 from opshim.cli.options import (
     add_device_options,
@@ -15,7 +16,6 @@ from opshim.cli.options import (
     notice,
     with_verify_joined,
 )
-from opshim.errors import InputError
 from opshim.report import Comparison, Report, percent
 from opshim.script import supervisor
 from opshim.script.job import InputSpec, Program, computed_anything

@@ -4,7 +4,7 @@ import argparse
 
 from opshim.backends.profile import load_profile
 from opshim.cli.options import add_output_options, emit
-from opshim.probing.table import Conformance
+from opshim.conformance.probe.table import Conformance
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from opshim.cli.options import add_output_options, check_output, emit
-from opshim.diff import compare
+from opshim.tools.diff import compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

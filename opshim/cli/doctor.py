@@ -2,10 +2,10 @@
 
 import argparse
 
+from opshim._base.errors import InputError
 from opshim.cli.options import add_output_options, check_output, emit
-from opshim.doctor.diagnosis import Diagnosis
-from opshim.doctor.examination import examine
-from opshim.errors import InputError
+from opshim.tools.doctor.diagnosis import Diagnosis
+from opshim.tools.doctor.examination import examine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

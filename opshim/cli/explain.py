@@ -6,12 +6,12 @@ import os
 import sys
 from typing import BinaryIO
 
+from opshim._base.errors import InputError
+from opshim._base.files import too_large, unreadable
 from opshim.cli.options import add_output_options, check_output, emit, notice
-from opshim.errors import InputError
-from opshim.explain import explain
-from opshim.explain.causes import OUT_OF_TREE
-from opshim.explain.cleaning import SIZE_LIMIT
-from opshim.files import too_large, unreadable
+from opshim.tools.explain import explain
+from opshim.tools.explain.causes import OUT_OF_TREE
+from opshim.tools.explain.cleaning import SIZE_LIMIT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

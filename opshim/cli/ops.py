@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
         notice("no accelerator found, so listing DirectML (choose with --backend or --emulate)")
         profile = load_profile("directml")
 
-    from opshim.inventory.listing import Listing
-    from opshim.inventory.outlook import Outlook
+    from opshim.tools.ops.listing import Listing
+    from opshim.tools.ops.outlook import Outlook
 
     emit(Listing(Outlook(profile), is_live, args.pattern.strip(), args.gaps), args)
     return 0

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from opshim.errors import InputError
-from opshim.files import check_writable
+from opshim._base.errors import InputError
+from opshim._base.files import check_writable
 from opshim.report import Report
 from opshim.report.output import FORMATS, Renderable, format_for
 from opshim.report.view import verdict

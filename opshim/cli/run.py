@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from opshim._base.errors import InputError
 from opshim.cli.audit import pinned_profile
 from opshim.cli.options import (
     add_device_options,
@@ -11,7 +12,6 @@ from opshim.cli.options import (
     notice,
     with_verify_joined,
 )
-from opshim.errors import InputError
 from opshim.report import Report
 from opshim.script.job import Program
 
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("run takes one profile: `opshim audit --emulate all` compares them")
     profile = pinned_profile(args.emulate)
 
-    from opshim.distributed import path_for_rank
+    from opshim.compat.collectives import path_for_rank
     from opshim.script import runner
 
     # Before the script can change the environment: its own workers' reports are merged into one.

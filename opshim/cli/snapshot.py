@@ -5,9 +5,9 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from opshim._base.errors import InputError
+from opshim._base.files import check_writable
 from opshim.cli.options import add_device_options, notice
-from opshim.errors import InputError
-from opshim.files import check_writable
 from opshim.report.text import count
 
 if TYPE_CHECKING:
@@ -88,9 +88,9 @@ def _probe(profile: "Profile", device_name: str, args: argparse.Namespace) -> in
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from opshim.probing.findings import Findings
-    from opshim.probing.plan import ProbePlan
-    from opshim.probing.table import Conformance
+    from opshim.conformance.probe.findings import Findings
+    from opshim.conformance.probe.plan import ProbePlan
+    from opshim.conformance.probe.table import Conformance
 
     dtypes = [name.strip() for name in args.dtype.split(",")]
     plan = ProbePlan(

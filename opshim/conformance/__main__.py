@@ -16,9 +16,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from opshim._base.errors import InputError, OpshimError
 from opshim.conformance import pool
 from opshim.conformance.results import FORMS, LAYOUTS, Outcome, Plan, Results
-from opshim.errors import InputError, OpshimError
 
 
 def _positive(text: str) -> int:

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
+from opshim._base.errors import DeviceError, InputError
 from opshim.conformance import reasons
 from opshim.conformance.results import Outcome, Plan, Results
-from opshim.errors import DeviceError, InputError
 
 _START_SECONDS = 600.0
 #: How faulthandler begins its account of a crash.

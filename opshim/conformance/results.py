@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
-from opshim import files
-from opshim.errors import InputError
+from opshim._base import files
+from opshim._base.errors import InputError
 
 FORMAT = 1
 FORMS = ("value", "grad", "inplace", "out", "errors")

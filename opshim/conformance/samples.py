@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import InputError
 from opshim._torch.opinfo import Entry, database, tree_leaves, tree_map
 from opshim.conformance import variations
 from opshim.conformance.results import Plan
-from opshim.errors import InputError
 
 _SPECIAL = (float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.0, -1.0, 1e-20, 3e4, -100.0)
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import composite_kernel, has_kernel
 from opshim._torch.modes import Mode, honour_lazy_bits
@@ -23,7 +24,6 @@ from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.conformance import cases, compare, reasons, samples
 from opshim.conformance.results import Failure, Outcome, Plan
-from opshim.errors import Declined
 from opshim.impls import decompositions, variants
 
 Function = Callable[..., Any]

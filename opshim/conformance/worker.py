@@ -15,11 +15,11 @@ from typing import Any, TextIO
 import torch
 
 import opshim
+from opshim._base.errors import OpshimError
 from opshim._torch.opinfo import database
 from opshim.backends import live
 from opshim.conformance import cases, samples, shadow
 from opshim.conformance.results import Outcome, Plan
-from opshim.errors import OpshimError
 
 
 class Checker:

@@ -6,10 +6,10 @@ import sys
 
 import torch
 
+from opshim._base.errors import DeviceError, DeviceTimeoutError, InputError
 from opshim._torch.dispatcher import private_device_type
 from opshim._torch.python_device import slot_is_taken
 from opshim.backends import directml, live
-from opshim.errors import DeviceError, DeviceTimeoutError, InputError
 
 NAMES = (*live.PACKAGES, *live.BUILT_IN, "opencl", "cpu")
 _ALIASES = {"dml": "directml"}

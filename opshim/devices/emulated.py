@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined, InputError
 from opshim._torch.arguments import map_tensors, with_tensors_for_numbers
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.modes import without_autograd_or_autocast, without_modes
@@ -21,8 +22,7 @@ from opshim.backends.names import require_op
 from opshim.backends.profile import Fault, Profile, load_profile
 from opshim.devices import skeleton
 from opshim.devices.tensors import Tensors, block_of
-from opshim.errors import Declined, InputError
-from opshim.impls import cpu_kernels
+from opshim.impls.host import cpu_kernels
 
 DEVICE_TYPE = "emulated"
 _KEY = "PrivateUse1"

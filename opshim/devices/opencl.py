@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 import opshim
+from opshim._base.errors import Declined, DeviceError
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.ops import Op
 from opshim._torch.printing import format_on_host
 from opshim._torch.python_device import storage_at, tensor_over
 from opshim.backends import live
 from opshim.devices import skeleton
-from opshim.errors import Declined, DeviceError
 from opshim.impls.opencl import platforms, registry, runtime, transfers
 from opshim.impls.opencl.pool import Block
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import DeviceError
 from opshim._torch import python_device
 from opshim._torch.dispatcher import private_device_type
 from opshim.devices.tensors import Memory, Tensors
-from opshim.errors import DeviceError
 
 _claimed: Tensors | None = None
 

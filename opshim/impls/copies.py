@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from opshim.errors import Declined
-from opshim.impls.transfer import flip_lazy_bits
+from opshim._base.errors import Declined
+from opshim.impls.host.transfer import flip_lazy_bits
 
 _FEW_DIMS = 5
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from opshim._base.errors import InputError
 from opshim._torch.ops import Op, lookup, qualified
 from opshim.backends import live
 from opshim.backends.names import require_op
-from opshim.errors import InputError
 from opshim.impls import variants
 
 Function = Callable[..., Any]

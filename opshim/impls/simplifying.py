@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import (
     accelerator_in,
     map_tensors,
@@ -19,9 +20,9 @@ from opshim._torch.arguments import (
 )
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.errors import Declined
-from opshim.impls import cpu_kernels, variants
+from opshim.impls import variants
 from opshim.impls.decompositions.common import need, reduced_dims, wrap
+from opshim.impls.host import cpu_kernels
 
 Function = Callable[..., Any]
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import has_storage, memory_id
 from opshim._torch.dispatcher import cpu_kernel, has_kernel
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.errors import Declined
 from opshim.impls import copies
-from opshim.impls.transfer import span
+from opshim.impls.host.transfer import span
 
 aten = torch.ops.aten
 Function = Callable[..., Any]

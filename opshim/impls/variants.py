@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import map_tensors, memory_id, tensors_in
 from opshim._torch.ops import Op, overloads
 from opshim._torch.schema import describe
-from opshim.errors import Declined
-from opshim.impls import transfer
+from opshim.impls.host import transfer
 
 Function = Callable[..., Any]
 

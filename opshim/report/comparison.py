@@ -4,20 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from opshim.errors import InputError
-from opshim.files import StrPath, read_json
+from opshim._base.errors import InputError
+from opshim._base.files import StrPath, read_json
 from opshim.report import schema, view
 from opshim.report.data import Report
-from opshim.report.document import (
-    Block,
-    Cell,
-    Column,
-    Document,
-    Heading,
-    Line,
-    Paragraph,
-    Table,
-)
+from opshim.report.document import Block, Cell, Column, Document, Heading, Line, Paragraph, Table
 from opshim.report.output import Renderable
 from opshim.report.text import clip, count, percent
 

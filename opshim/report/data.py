@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from opshim.errors import InputError
-from opshim.files import StrPath, read_json
+from opshim._base.errors import InputError
+from opshim._base.files import StrPath, read_json
 from opshim.report import schema
 from opshim.report.document import Document
 from opshim.report.output import Renderable

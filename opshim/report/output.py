@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TextIO
 
-from opshim.errors import InputError
-from opshim.files import StrPath, write_atomic
+from opshim._base.errors import InputError
+from opshim._base.files import StrPath, write_atomic
 from opshim.report.document import Document
 from opshim.report.text import encodable
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 
 FORMAT = 1
 SIZE_LIMIT = 64 * 2**20

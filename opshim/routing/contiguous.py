@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import map_tensors, memory_id, tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.errors import Declined
 
 Function = Callable[..., Any]
 

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from opshim.errors import OpshimError
+from opshim._base.errors import OpshimError
 
 _NOT_A_GAP = re.compile(
     r"out.of.(\w+.)?(memory|resources)|not enough .{0,30}memory|(could not|can't|cannot|failed to) "

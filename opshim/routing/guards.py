@@ -13,7 +13,8 @@ from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_ker
 from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.impls import custom, decompositions, transfer
+from opshim.impls import custom, decompositions
+from opshim.impls.host import transfer
 from opshim.routing import speed
 from opshim.routing.router import Args, Gap, Kwargs, Router, inside_custom
 from opshim.routing.state import claim_bytes, serving, state, unreported_bytes

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined, OpshimError, UnsupportedOpError
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel
 from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
@@ -12,8 +13,8 @@ from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.backends.faults import fault_from_call
 from opshim.backends.live import FOUNDATIONS
-from opshim.errors import Declined, OpshimError, UnsupportedOpError
-from opshim.impls import cpu_kernels, structural, transfer
+from opshim.impls import structural
+from opshim.impls.host import cpu_kernels, transfer
 from opshim.routing.backup import Backup, at_risk
 from opshim.routing.failures import is_final, mark_final, message_of
 from opshim.routing.router import Args, Gap, Kwargs, Router

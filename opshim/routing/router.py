@@ -6,26 +6,27 @@ from functools import cached_property, lru_cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from opshim._base.errors import Declined
 from opshim._torch.dispatcher import CAN_REACH_OVERRIDDEN_KERNELS
 from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
 from opshim._torch.ops import Op
 from opshim.backends.faults import Rule, matcher, rules_for
 from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
-from opshim.errors import Declined
-from opshim.impls import custom, opencl, roundtrip
-from opshim.options import Options
-from opshim.recording import LOCATED_CALLS, Recorder
+from opshim.impls import custom, opencl
+from opshim.impls.host import roundtrip
 from opshim.report import schema
 from opshim.routing import contiguous, shortcut, signatures, unserved
 from opshim.routing.candidates import Candidate, candidates
 from opshim.routing.failures import mark_final
+from opshim.routing.options import Options
+from opshim.routing.recording import LOCATED_CALLS, Recorder
 from opshim.routing.state import MOVING_DATA, claim_bytes, state, unreported_bytes
 from opshim.routing.trial import Planner
 
 if TYPE_CHECKING:
     from opshim.routing.rescue import Rescuer
-    from opshim.verify import Verifier
+    from opshim.routing.verify import Verifier
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -85,7 +86,7 @@ class Router:
 
     @cached_property
     def verifier(self) -> "Verifier":
-        from opshim.verify import Verifier
+        from opshim.routing.verify import Verifier
 
         return Verifier(self)
 
@@ -264,7 +265,7 @@ def _rules(faults: Iterable[Rule], version: str) -> dict[Op, list[tuple[Rule, An
 
 
 def _reproduction(op: Op, args: Args, kwargs: Kwargs, backend: Backend, status: str) -> str:
-    from opshim.reproduction import reproduce
+    from opshim.routing.reproduction import reproduce
 
     try:
         return reproduce(op, args, kwargs, backend, status)

@@ -14,10 +14,11 @@ from opshim._torch.dispatcher import cpu_kernel, has_kernel
 from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.impls import custom, transfer
-from opshim.recording import Tally
+from opshim.impls import custom
+from opshim.impls.host import transfer
+from opshim.routing.call_sites import with_phase
+from opshim.routing.recording import Tally
 from opshim.routing.state import state
-from opshim.whereabouts import with_phase
 
 _CPU = torch.device("cpu")
 

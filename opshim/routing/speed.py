@@ -4,12 +4,12 @@ from functools import cache
 from time import perf_counter
 from typing import Any
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import accelerator_in
 from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel
 from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
 from opshim._torch.ops import Op
 from opshim.backends.live import Backend
-from opshim.errors import Declined
 from opshim.impls import opencl
 from opshim.routing.router import FOR_SPEED, Args, Kwargs, Router
 from opshim.routing.state import state

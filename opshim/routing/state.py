@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from opshim._torch.ops import Op
-from opshim.impls.transfer import meter
+from opshim.impls.host.transfer import meter
 
 if TYPE_CHECKING:
     from opshim.routing.router import Router

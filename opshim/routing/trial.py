@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from opshim._base.errors import Declined
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.errors import Declined
 from opshim.routing.backup import Backup, at_risk
 from opshim.routing.failures import is_final, mark_final, message_of
 from opshim.routing.signatures import Memory

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from opshim._base.errors import UnsupportedOpError
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.errors import UnsupportedOpError
-from opshim.options import ROUTES
+from opshim.routing.options import ROUTES
 
 NOT_ALLOWED = "not among the allowed routes"
 _NOTHING = {

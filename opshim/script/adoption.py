@@ -22,10 +22,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
+from opshim._base.patches import around
 from opshim._torch import scripts
 from opshim._torch.arguments import tensors_in
 from opshim._torch.identity import transplant
-from opshim.replacing import around
 from opshim.script.mixing import Mixer
 from opshim.script.redirect import Redirect
 

@@ -6,7 +6,7 @@ import multiprocessing
 import pickle
 from pathlib import Path
 
-from opshim.errors import DeviceError, InputError
+from opshim._base.errors import DeviceError, InputError
 from opshim.script import model_file, program
 from opshim.script.job import Job, Program
 from opshim.script.process import Process

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opshim.errors import InputError
-from opshim.files import unreadable
+from opshim._base.errors import InputError
+from opshim._base.files import unreadable
 from opshim.report import Report
 
 _MOVES = re.compile(

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opshim.auditing import train
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 from opshim.script import program
 from opshim.script.job import InputSpec, Program, computed_anything
 from opshim.script.process import Process
+from opshim.session.auditing import train
 
 _EXAMPLE = "--input 8x3x224x224"
 

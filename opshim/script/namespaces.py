@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.patches import around, class_like, replace
 from opshim.backends import live
-from opshim.replacing import around, class_like, replace
 from opshim.script.callers import Caller, by_caller, caller_of
 from opshim.script.redirect import Redirect
 

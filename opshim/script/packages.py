@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from opshim._base.patches import class_like, replace
 from opshim._torch import scripts
-from opshim.replacing import class_like, replace
 from opshim.script import directml_functions
 from opshim.script.redirect import Redirect, add_move_method
 

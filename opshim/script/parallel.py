@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from opshim._base.patches import around
 from opshim._torch import scripts
-from opshim.replacing import around
 
 
 def install(stack: ExitStack, device: torch.device) -> None:

@@ -16,16 +16,16 @@ from typing import Any
 import torch
 
 import opshim
+from opshim._base.errors import InputError
+from opshim._base.patches import around, replace
 from opshim._torch.python_device import slot_is_taken
-from opshim.auditing import audit_options
 from opshim.backends import live
-from opshim.errors import InputError
-from opshim.replacing import around, replace
 from opshim.report import Report, Row
 from opshim.script.job import Job
 from opshim.script.originals import keep_originals
 from opshim.script.steering import steer
 from opshim.script.stopping import StepLimit
+from opshim.session.auditing import audit_options
 
 _SECONDS_BETWEEN_SAVES = 0.5
 

@@ -10,7 +10,7 @@ import traceback
 import zipfile
 from types import ModuleType
 
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 from opshim.script.job import Program
 
 _OWN_FOLDER = os.path.dirname(__file__)

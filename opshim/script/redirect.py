@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opshim._base.patches import around, class_like, replace
 from opshim._torch import scripts
-from opshim.replacing import around, class_like, replace
 from opshim.script.callers import Caller, caller_of
 
 _NAMES_OF_DEVICES = (str, torch.device, int)

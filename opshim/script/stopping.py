@@ -19,7 +19,7 @@ from weakref import WeakSet
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from opshim.replacing import around
+from opshim._base.patches import around
 from opshim.report.text import count
 from opshim.script.job import Job
 from opshim.script.supervisor import INTERRUPTS

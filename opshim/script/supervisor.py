@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import opshim
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 from opshim.report import Report
 from opshim.script.job import Job, Program, combined
 from opshim.script.originals import kept_originals, restore

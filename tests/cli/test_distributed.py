@@ -3,7 +3,7 @@ import json
 import pytest
 
 from opshim.cli import main
-from opshim.distributed import path_for_rank
+from opshim.compat.collectives import path_for_rank
 from opshim.report import Report
 from tests.shared.two_ranks import check_two_ranks, reduced_bytes
 from tests.support import require

@@ -3,7 +3,7 @@
 import json
 import os
 
-from opshim.doctor.diagnosis import Diagnosis
+from opshim.tools.doctor.diagnosis import Diagnosis
 from tests.support import ROOT, run_python
 
 

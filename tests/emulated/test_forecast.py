@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 import opshim
 from opshim.backends.profile import load_profile
-from opshim.explain import explain
-from opshim.inventory.listing import Listing
-from opshim.inventory.outlook import Outlook
+from opshim.tools.explain import explain
+from opshim.tools.ops.listing import Listing
+from opshim.tools.ops.outlook import Outlook
 
 
 def model_step(device):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import opshim
 from opshim.impls import custom
-from opshim.recording import LOCATED_CALLS
+from opshim.routing.recording import LOCATED_CALLS
 from tests.support import rows
 
 

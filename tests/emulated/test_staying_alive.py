@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import opshim
-from opshim.training import device_module
+from opshim.compat import device_module
 from tests.support import run_python
 
 INTERRUPTED = """

@@ -8,7 +8,7 @@ import torch
 import opshim
 from opshim.impls import decompositions
 from opshim.report import Comparison, Report
-from opshim.verify import circumstances, verdicts
+from opshim.routing.verify import circumstances, verdicts
 from tests.support import rows, run_python
 from tests.verifying import checked_bytes
 

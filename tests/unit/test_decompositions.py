@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
+from opshim._base.errors import Declined
 from opshim._torch.dispatcher import IMPLICIT, has_kernel
 from opshim._torch.ops import lookup
 from opshim.conformance import exercises, reasons, samples, shadow
 from opshim.conformance.results import Plan
-from opshim.errors import Declined
 from opshim.impls import decompositions, variants
 from opshim.impls.decompositions import borrowed, registry
 from tests.support import require

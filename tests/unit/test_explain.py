@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opshim.errors import InputError
-from opshim.explain import cleaning, explain
-from opshim.explain.scanning import scan
+from opshim._base.errors import InputError
+from opshim.tools.explain import cleaning, explain
+from opshim.tools.explain.scanning import scan
 
 OP = "aten::lerp.Scalar_out"
 WALL = (

@@ -4,10 +4,10 @@ import random
 import pytest
 import torch
 
+from opshim._base.errors import InputError
 from opshim.backends.faults import fault_from_call, matches, rules_for, traits_of
 from opshim.backends.rules import Condition, Fault
-from opshim.errors import InputError
-from opshim.probing.induction import Trial, induce
+from opshim.conformance.probe.induction import Trial, induce
 
 aten = torch.ops.aten
 X = torch.zeros(2, 3)

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from opshim.errors import InputError
-from opshim.files import read_json, write_atomic
+from opshim._base.errors import InputError
+from opshim._base.files import read_json, write_atomic
 
 TEXT = '{\n"name": "Ren\u00e9e"\n}\n'
 

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from opshim._base.errors import InputError
 from opshim.backends.faults import rules_for
 from opshim.backends.profile import SIZE_LIMIT, load_faults, load_profile, shipped_profiles
-from opshim.errors import InputError
-from opshim.probing.table import Conformance
+from opshim.conformance.probe.table import Conformance
 
 SMALL = {
     "format": 1,

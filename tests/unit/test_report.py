@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 from opshim.report import Comparison, Report, Row, load_reports, percent
 
 SAMPLE = Path(__file__).with_name("samples") / "report-format-1.json"

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 from rich.console import Console
 
-from opshim.errors import InputError
+from opshim._base.errors import InputError
 from opshim.report import Comparison, Report, Row
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks import workloads
 from opshim._torch.modes import Mode
-from opshim.reproduction import reproduce
-from opshim.verify.reference import is_checkable
+from opshim.compare.reference import is_checkable
+from opshim.routing.reproduction import reproduce
 from tests.verifying import run_reproduction
 
 aten = torch.ops.aten

@@ -2,12 +2,12 @@
 
 import pytest
 
+from opshim._base.errors import InputError
 from opshim.backends.faults import rules_for
 from opshim.backends.live import Backend
 from opshim.backends.profile import Profile, load_profile
-from opshim.errors import InputError
-from opshim.options import Options
 from opshim.routing import Router
+from opshim.routing.options import Options
 
 BARE = {"format": 1, "kernels": []}
 

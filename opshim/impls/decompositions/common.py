@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import tensors_in
-from opshim.errors import Declined
 
 F = TypeVar("F", bound=Callable[..., Any])
 

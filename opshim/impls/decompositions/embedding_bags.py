@@ -7,14 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import (
-    floating,
-    need,
-    need_all,
-    need_within,
-    pick,
-    spread,
-)
+from opshim.impls.decompositions.common import floating, need, need_all, need_within, pick, spread
 from opshim.impls.decompositions.registry import decomposes
 
 _SUM, _MEAN, _MAX = range(3)

@@ -9,15 +9,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.arguments import has_storage
-from opshim.impls.decompositions.common import (
-    INF,
-    floating,
-    need,
-    need_all,
-    pick,
-    pointwise,
-    real,
-)
+from opshim.impls.decompositions.common import INF, floating, need, need_all, pick, pointwise, real
 from opshim.impls.decompositions.registry import decomposes
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}

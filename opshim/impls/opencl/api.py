@@ -2,7 +2,7 @@
 
 import torch
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 from opshim.impls.opencl.compiler import cache_directory
 from opshim.impls.opencl.dtypes import bits_dtype, scalar
 from opshim.impls.opencl.layout import collapse, empty_like

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 from opshim.impls.opencl import layout
 from opshim.impls.opencl.dtypes import c_type, scalar
 from opshim.impls.opencl.elementwise import with_precision

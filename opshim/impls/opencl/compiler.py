@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from opshim.cache import cache_folder
-from opshim.errors import Declined
+from opshim._base.cache import cache_folder
+from opshim._base.errors import Declined
 from opshim.impls.opencl.runtime import Runtime
 
 # PoCL has a cache of its own, and compiles every kernel once more when asked for a binary.

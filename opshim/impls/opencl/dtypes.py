@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 
 
 class CType(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 from opshim.impls.opencl import layout
 from opshim.impls.opencl.dtypes import bits_dtype, scalar
 from opshim.impls.opencl.memory import aligned, empty

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import accelerator_in
 from opshim._torch.modes import bump_versions
 from opshim._torch.ops import Op
 from opshim._torch.python_device import point_at
 from opshim._torch.schema import describe
-from opshim.errors import Declined
 from opshim.impls.opencl import guests, platforms, registry
 from opshim.impls.opencl.memory import block_of
 from opshim.impls.opencl.pool import Block, Buffer, Pool

@@ -12,9 +12,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.ops import Op
 from opshim._torch.schema import Argument, describe
-from opshim.errors import Declined
 from opshim.impls.opencl.elementwise import Real, elementwise, promote, result_for
 from opshim.impls.opencl.layout import broadcast_shape
 from opshim.impls.opencl.registry import family, kernel

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import composite_kernel, cpu_kernel, delegating_kernel, has_kernel
 from opshim._torch.modes import Mode, without_modes
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.errors import Declined
 from opshim.impls.opencl import registry, transfers
 from opshim.impls.opencl.pool import Block
 from opshim.impls.opencl.runtime import Runtime, current, state

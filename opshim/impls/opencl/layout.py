@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 from opshim.impls.opencl.memory import MAX_RANK, block_of, empty
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 from opshim.impls.opencl.pool import Block
 from opshim.impls.opencl.runtime import current, state
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from opshim.errors import DeviceError
+from opshim._base.errors import DeviceError
 
 NO_RUNTIME = (
     "no OpenCL device was found: install the GPU's driver, or `pip install opshim[pocl]` "

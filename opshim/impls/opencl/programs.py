@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 from opshim.impls.opencl import compiler
 from opshim.impls.opencl.dtypes import macros, scalar
 from opshim.impls.opencl.memory import MAX_RANK, block_of, to_device

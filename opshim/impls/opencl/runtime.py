@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from opshim.errors import DeviceError, KernelError, KernelIndexError
+from opshim._base.errors import DeviceError, KernelError, KernelIndexError
 from opshim.impls.opencl.platforms import Limits
 from opshim.impls.opencl.pool import Block, Pool
 

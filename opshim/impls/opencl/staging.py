@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined, DeviceError
 from opshim._torch.arguments import accelerator_in, memory_id, tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.errors import Declined, DeviceError
-from opshim.impls import transfer
+from opshim.impls.host import transfer
 
 if TYPE_CHECKING:
     from opshim.impls.opencl.runtime import Runtime

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
+from opshim.impls.host.transfer import flip_lazy_bits
 from opshim.impls.opencl import layout
 from opshim.impls.opencl.dtypes import bits_dtype
 from opshim.impls.opencl.elementwise import elementwise, move
@@ -13,7 +14,6 @@ from opshim.impls.opencl.memory import MAX_ELEMENTS, block_of, check_size, empty
 from opshim.impls.opencl.programs import program
 from opshim.impls.opencl.replay import replayed
 from opshim.impls.opencl.runtime import current, no_replay
-from opshim.impls.transfer import flip_lazy_bits
 
 _TILE = 32
 _TILED_FROM = 1 << 14

@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 from opshim.impls.opencl import api
 from opshim.impls.opencl.products import clblast, schedules, tuning
 from opshim.impls.opencl.products.contraction import Form, Schedule, Triangle

@@ -8,13 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from opshim.impls.opencl.api import aten, kernel
-from opshim.impls.opencl.ops._checks import (
-    expect,
-)
-from opshim.impls.opencl.ops._planes import (
-    Array,
-    expect_images,
-)
+from opshim.impls.opencl.ops._checks import expect
+from opshim.impls.opencl.ops._planes import Array, expect_images
 
 Sizes = Sequence[int]
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from opshim.impls.opencl.ops._checks import (
-    expect,
-    expect_alike,
-)
-from opshim.impls.opencl.ops._planes import (
-    Taps,
-    resample,
-    resample_backward,
-)
+from opshim.impls.opencl.ops._checks import expect, expect_alike
+from opshim.impls.opencl.ops._planes import Taps, resample, resample_backward
 from opshim.impls.opencl.ops._windows import (
     Sizes,
     Windows,

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
 from opshim._torch.dispatcher import cpu_kernel
 from opshim._torch.modes import bump_versions
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.errors import Declined
 from opshim.impls.opencl import batches
 from opshim.impls.opencl.api import aten, constant, empty, empty_like, kernel, limits, program
 from opshim.impls.opencl.batches import Job

@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.api import aten, empty, kernel, zeros
-from opshim.impls.opencl.ops._checks import (
-    accumulator,
-    expect,
-    expect_alike,
-    expect_floats,
-)
+from opshim.impls.opencl.ops._checks import accumulator, expect, expect_alike, expect_floats
 from opshim.impls.opencl.ops._each import each
 from opshim.impls.opencl.ops._fold import Pass, fold
 from opshim.impls.opencl.ops._operands import Argument, across, coordinate, source, write

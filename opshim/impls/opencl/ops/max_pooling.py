@@ -9,21 +9,11 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.api import empty, zeros
-from opshim.impls.opencl.ops._checks import (
-    accumulator,
-    empty_as,
-    expect,
-    expect_floats,
-)
+from opshim.impls.opencl.ops._checks import accumulator, empty_as, expect, expect_floats
 from opshim.impls.opencl.ops._each import each
 from opshim.impls.opencl.ops._gather import Lines, scatter
 from opshim.impls.opencl.ops._operands import coordinate, ramp, write
-from opshim.impls.opencl.ops._planes import (
-    ROLLED,
-    each_pixel,
-    expect_images,
-    per_axis,
-)
+from opshim.impls.opencl.ops._planes import ROLLED, each_pixel, expect_images, per_axis
 from opshim.impls.opencl.ops._windows import (
     Sizes,
     Windows,

@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.api import aten, empty, kernel, limits
-from opshim.impls.opencl.ops._checks import (
-    accumulator,
-    converted,
-    expect,
-    expect_floats,
-    wrap_dim,
-)
+from opshim.impls.opencl.ops._checks import accumulator, converted, expect, expect_floats, wrap_dim
 from opshim.impls.opencl.ops._each import each
 from opshim.impls.opencl.ops._operands import coordinate, write
 from opshim.impls.opencl.ops._scan import SUM, Monoid, scan

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim.errors import Declined
+from opshim._base.errors import Declined
 from opshim.impls.opencl.api import buffer_of, current, no_replay
 from opshim.impls.opencl.products import tuning
 from opshim.impls.opencl.products.contraction import Contraction, Triangle

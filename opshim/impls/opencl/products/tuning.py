@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from opshim.errors import Declined, InputError
-from opshim.files import read_json, write_atomic
+from opshim._base.errors import Declined, InputError
+from opshim._base.files import read_json, write_atomic
 from opshim.impls.opencl.api import cache_directory, current, limits
 from opshim.impls.opencl.platforms import Limits
 from opshim.impls.opencl.products.contraction import (

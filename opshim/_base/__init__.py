@@ -1,0 +1,1 @@
+"""What every part of opshim builds on. Imports no torch."""

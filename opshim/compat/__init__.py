@@ -1,0 +1,48 @@
+"""What a training loop needs besides kernels, for backends that lack it."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from opshim._torch.dispatcher import private_device_type
+from opshim._torch.python_device import safe_interrupts
+from opshim.compat import (
+    checkpoints,
+    dense_paths,
+    device_module,
+    generators,
+    hub_kernels,
+    mixed_precision,
+    moving,
+    opaque_views,
+    opaque_writes,
+    workarounds,
+)
+from opshim.compat.offload import guards, precision
+from opshim.compat.offload.tensors import Host
+
+
+def install(stack: ExitStack, router: Any) -> None:
+    """Complete the router's backend until `stack` closes."""
+    backend = router.backend
+    out_of_tree = backend.device_type == private_device_type()
+    host = Host(router)
+    if not out_of_tree and not host.limits.exist:
+        return
+    host.open(stack)
+    moving.install(stack, backend.device_type)
+    # First, so that every other guard stands in front of kernels that keep their writes.
+    if backend.profile and backend.profile.loses_writes and not backend.emulated:
+        opaque_views.install(stack, backend)
+        opaque_writes.install(stack, backend)
+    guards.install(stack, host)
+    precision.install(stack, host)
+    dense_paths.install(stack, host)
+    checkpoints.install(stack, host)
+    if backend.is_embedded:
+        stack.enter_context(safe_interrupts())
+    if out_of_tree:
+        device_module.install(stack, backend)
+        generators.install(stack, router)
+        mixed_precision.install(stack, host)
+        workarounds.install(stack, backend)
+        hub_kernels.install(stack, backend.device_type)

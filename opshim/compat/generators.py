@@ -1,0 +1,49 @@
+"""`torch.Generator(device)` for a backend that has no generator of its own."""
+
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import torch
+
+from opshim._base.patches import class_like, replace
+from opshim._torch.dispatcher import Handler, Kernel, Kernels
+from opshim._torch.ops import Op, lookup
+from opshim._torch.schema import describe
+from opshim.impls.host.generators import HostGenerator
+from opshim.routing import Gap
+
+
+def install(stack: ExitStack, router: Any) -> None:
+    backend, original, kernels = router.backend, torch.Generator, Kernels()
+    stack.callback(kernels.remove)
+
+    @cache
+    def divert_random_ops() -> None:
+        """A real backend's kernels may ignore a CPU generator, so they are not shown one."""
+        for name in () if backend.is_embedded else backend.kernels():
+            op = lookup(name)
+            if op is not None and "generator" in describe(op).names:
+                kernels.intercept(op, backend.key, _diverter(router, op))
+
+    def construct(device: Any = "cpu") -> torch.Generator:
+        try:
+            return original(device)
+        except RuntimeError:
+            if torch.device(device).type != backend.device_type:
+                raise
+        divert_random_ops()
+        return HostGenerator.standing_for(torch.device(device))
+
+    replace(stack, torch, "Generator", class_like(original, construct))
+
+
+def _diverter(router: Any, op: Op) -> Handler:
+    gap = Gap("failed", "the backend has no generator, so the CPU's draws the numbers", "cpu")
+
+    def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(describe(op).get("generator", args, kwargs), HostGenerator):
+            return router.serve(op, args, kwargs, gap)
+        return native(*args, **kwargs)
+
+    return handler

@@ -1,0 +1,76 @@
+"""`torch.autocast` for a backend that has no casting rules."""
+
+from contextlib import ExitStack
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._base.patches import around
+from opshim._torch import autocast
+from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
+from opshim._torch.dispatcher import Kernel, Kernels, registered
+from opshim._torch.ops import lookup
+from opshim.compat.offload.tensors import Host
+
+# Torch's table says which ops have a rule, but not which rule. Those not named here get float32.
+_LOWERED = frozenset(
+    {"mm", "bmm", "mv", "matmul", "addmm", "addmv", "addr", "addbmm", "baddbmm", "linear", "einsum"}
+    | {"chain_matmul", "linalg_multi_dot", "linalg_vecdot", "prelu", "conv_tbc"}
+    | {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+    | {"convolution", "_convolution", "scaled_dot_product_attention"}
+    | {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
+    | {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell", "_native_multi_head_attention"}
+)
+_WIDENED = frozenset(
+    {"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "tensordot"}
+    | {"index_put", "index_copy", "scatter_add"}
+)
+#: These promote by themselves.
+_LEFT_ALONE = frozenset({"cat", "stack"})
+
+
+def install(stack: ExitStack, host: Host) -> None:
+    backend = host.router.backend
+    if backend.profile is not None and "bfloat16" in backend.profile.lowered_dtypes:
+        # Torch would warn and switch autocast off, and the report would not know.
+        @around(stack, getattr(torch, backend.device_type), "get_amp_supported_dtype")
+        def with_bfloat16(original: Any) -> list[torch.dtype]:
+            return list(dict.fromkeys((*original(), torch.bfloat16)))
+
+    key = "Autocast" + backend.key
+    if any(name.startswith("aten::") for name in registered(key)):
+        return
+    kernels = Kernels()
+    stack.callback(kernels.remove)
+    autocast.let_other_ops_through(stack, key)
+    for name in registered("AutocastCUDA") | registered("AutocastCPU"):
+        short = name.partition("::")[2].partition(".")[0]
+        if short not in _LEFT_ALONE and not short.startswith(("cudnn", "miopen", "mkldnn")):
+            kernels.register(name, key, _casting(name, short, host, key))
+
+
+def _casting(name: str, short: str, host: Host, key: str) -> Kernel:
+    without_autocast, device_type = autocast.excluding(key), host.device_type
+
+    def is_eligible(tensor: Tensor) -> bool:
+        floating = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        return floating and tensor.device.type == device_type
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        op: Any = lookup(name)
+        dtype = torch.float32
+        if short in _LOWERED:
+            dtype = host.limits.lowered(torch.get_autocast_dtype(device_type))
+        elif short in _WIDENED:
+            given = [t.dtype for t in tensors_in((*args, *kwargs.values())) if is_eligible(t)]
+            dtype = reduce(torch.promote_types, given, given[0] if given else dtype)
+        with without_autocast():
+            args, kwargs = map_tensors(
+                lambda tensor: tensor.to(dtype) if is_eligible(tensor) else tensor,
+                (with_tensors_for_numbers(op, args), kwargs),
+            )
+            return op(*args, **kwargs)
+
+    return kernel

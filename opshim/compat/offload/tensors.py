@@ -1,0 +1,226 @@
+"""Tensors that belong on a device but stay on the CPU, because the device cannot hold them.
+
+They are real CPU tensors, so autograd needs no help. Only their class marks them: it sees each
+later call, fetches the call's device tensors, and sends the results that fit back to the device.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from opshim._base.errors import UnsupportedOpError
+from opshim._torch.arguments import tensors_in
+from opshim._torch.identity import is_inside_a_mode, without_subclasses
+from opshim._torch.layouts import memory_ids
+from opshim._torch.temporaries import is_temporary, references
+from opshim.compat.offload.calls import Call
+from opshim.compat.offload.limits import Limits
+from opshim.compat.offload.mirrors import Mirror, mirrors_of
+from opshim.routing.state import state
+
+_CPU = torch.device("cpu")
+_hosts: dict[str, "Host"] = {}
+
+
+def real(tensor: Tensor) -> Tensor:
+    return tensor.real.clone()
+
+
+def imag(tensor: Tensor) -> Tensor:
+    return tensor.imag.clone()
+
+
+_PARTS = {Tensor.real.__get__: real, Tensor.imag.__get__: imag}  # type: ignore[attr-defined]
+
+
+class Stranded(Tensor):
+    """Outside `patch()` it acts as the CPU tensor that it is."""
+
+    home: ClassVar[torch.device]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        host = _hosts.get(cls.home.type)
+        # A mode works below autograd, where no tensor may change its device.
+        if host is not None and not is_inside_a_mode():
+            if func in _PARTS and id(args[0]) == host.newest and is_temporary(references(args)):
+                # Nobody can see a write to this view in its base, so a copy will do.
+                return host.follow(_PARTS[func], args, {}, cls.home)
+            return host.follow(func, args, kwargs or {}, cls.home)
+        with without_subclasses():
+            result = func(*args, **(kwargs or {}))
+        # `nn.Parameter(tensor)` insists on it.
+        return mark(result, cls.home) if func is Tensor.detach else result
+
+    def _plain(self) -> Tensor:
+        with without_subclasses():
+            plain = self.detach()
+            if isinstance(self, nn.Parameter):
+                return nn.Parameter(plain, self.requires_grad)
+            return plain.requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # As a plain tensor, so that the checkpoint opens without opshim.
+        plain = self._plain()
+        vars(plain).update({k: v for k, v in vars(self).items() if k != "_is_param"})
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return mark(copy.deepcopy(self._plain(), memo), self.home)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        with without_subclasses():
+            return f"{Tensor.__repr__(self.detach())} (on the CPU for {self.home})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+
+@cache
+def _class_for(home: torch.device, is_parameter: bool) -> type:
+    if is_parameter:
+        return type("StrandedParameter", (_class_for(home, False), nn.Parameter), {})
+    return type("Stranded", (Stranded,), {"home": home})
+
+
+def mark(tensor: Tensor, home: torch.device) -> Tensor:
+    """Strand a CPU tensor, in place. One of another library's class keeps that class."""
+    if type(tensor) in (Tensor, nn.Parameter):
+        tensor.__class__ = _class_for(home, type(tensor) is nn.Parameter)
+    return tensor
+
+
+def unmark(tensor: Tensor) -> None:
+    if isinstance(tensor, Stranded):
+        plain: Any = nn.Parameter if nn.Parameter in type(tensor).__mro__ else Tensor
+        tensor.__class__ = plain
+
+
+class Host:
+    """Runs on the CPU, and reports, the calls that involve what one backend cannot hold."""
+
+    def __init__(self, router: Any) -> None:
+        self.router = router
+        self.limits = Limits(router)
+        self.device_type: str = router.backend.device_type
+        #: The id of the last call's result, if that has memory of its own. It has no views yet.
+        self.newest = 0
+        #: Each is called once, before the first tensor of its dtype reaches the device.
+        self.before_first: dict[torch.dtype, Callable[[], None]] = {}
+
+    def admit(self, dtype: torch.dtype) -> None:
+        """Call this before making a tensor on the device."""
+        if prepare := self.before_first.pop(dtype, None):
+            prepare()
+
+    def open(self, stack: ExitStack) -> None:
+        _hosts[self.device_type] = self
+        stack.callback(_hosts.pop, self.device_type)
+
+    def follow(self, func: Callable[..., Any], args: Any, kwargs: Any, home: torch.device) -> Any:
+        """Serve a call that has a stranded tensor among its arguments."""
+        self.newest = 0
+        with without_subclasses():
+            call = Call(func, args, kwargs)
+            if call.reads_no_data:
+                return self._mark_all(call.run_as_it_is(), home)
+            stranded = [tensor for tensor in call.tensors if isinstance(tensor, Stranded)]
+            objection = next(filter(None, map(self.limits.objection_to, stranded)), "")
+            for mirror, view in mirrors_of(stranded):
+                if copied := mirror.refresh(view):
+                    self.report("aten::copy_", objection, copied)
+            written = any(isinstance(tensor, Stranded) for tensor in call.written)
+            if objection or written or not any(map(self._is_on_device, call.tensors)):
+                return self._run(call, home, objection)
+            call.replace(lambda t: self._land(t, home) if isinstance(t, Stranded) else t)
+            return call.run()
+
+    def run(self, func: Any, args: Any, kwargs: Any, home: torch.device, objection: str) -> Any:
+        """Serve a call whose result `home` cannot hold, for the reason `objection`."""
+        if state.trial is not None:
+            state.trial.fail(f"the device cannot hold {objection}")
+        with without_subclasses():
+            home = torch.device(home.type, home.index or 0)
+            return self._run(Call(func, args, kwargs), home, objection)
+
+    def report(self, name: str, objection: str, copied: int = 0, seconds: float = 0.0) -> None:
+        reason = f"the device cannot hold {objection or 'the tensor that this is a view of'}"
+        status = "missing" if objection == "sparse tensors" else "failed"
+        if "cpu" not in self.router.options.routes:
+            self.router.recorder.add(name, status, "none", reason=reason)
+            raise UnsupportedOpError(f"{name}: {reason}, and the cpu route is not allowed")
+        tally = self.router.recorder.add(name, status, "cpu", copied, seconds, reason)
+        if objection and not tally.reproduction:
+            from opshim.routing.reproduction import reproduce
+
+            # The gap is the tensor, whichever op meets it.
+            backend, example = self.router.backend, self.limits.example(objection)
+            move = torch.ops.aten._to_copy.default
+            tally.reproduction = reproduce(
+                move, [example], {"device": backend.device}, backend, "failed"
+            )
+
+    def _run(self, call: Call, home: torch.device, objection: str) -> Any:
+        started = time.perf_counter()
+        destination = call.destination()
+        leaves = destination is not None and destination.type != self.device_type
+        if isinstance(call.args[0] if call.args else None, Stranded) and leaves:
+            # A real `.cpu()` makes a new tensor, and the old one must stay marked.
+            result = call.run()
+            return result.clone() if result is call.args[0] else result
+        copies = {id(t): (t, t.to(_CPU)) for t in call.tensors if self._is_on_device(t)}
+        written = [copies[id(tensor)] for tensor in call.written if id(tensor) in copies]
+        call.replace(lambda tensor: copies[id(tensor)][1] if id(tensor) in copies else tensor)
+        call.redirect(self.device_type)
+        result = call.run()
+        given = {id(tensor): tensor for tensor in call.tensors}
+        given.update((id(host), tensor) for tensor, host in written)
+        shared = set().union(*(memory_ids(t) for t in call.tensors if isinstance(t, Stranded)))
+        made = [t for t in tensors_in([result]) if id(t) not in given and t.is_cpu]
+        # A view must go on sharing its base's memory, so it stays even if it would fit.
+        new = {id(t): t for t in made if not memory_ids(t) or not memory_ids(t) <= shared}
+        if new or copies or call.written:
+            copied = sum(host.nbytes for _, host in (*copies.values(), *written))
+            copied += sum(t.nbytes for t in new.values() if not self.limits.objection_to(t))
+            self.report(call.name, objection, copied, time.perf_counter() - started)
+        for tensor, host in written:
+            if tensor.shape != host.shape:
+                tensor.resize_(host.shape)
+            tensor.copy_(host.to(tensor.device))
+        for mirror, view in mirrors_of(call.written):
+            self.report("aten::copy_", objection, mirror.write_back(view))
+        viewed = set().union(*(memory_ids(t) for t in made if self.limits.objection_to(t)))
+        for tensor, host in copies.values():
+            if host.numel() and memory_ids(host) & viewed and not call.moves:
+                Mirror(tensor, host)
+
+        def settle(tensor: Tensor) -> Tensor:
+            if id(tensor) in given or leaves or not tensor.is_cpu:
+                return given.get(id(tensor), tensor)
+            stays = id(tensor) not in new or self.limits.objection_to(tensor)
+            return mark(tensor, home) if stays else self._land(tensor, destination or home)
+
+        if call.moves and result is call.args[0] and not isinstance(result, Stranded):
+            # A CPU tensor that was asked to go to the device: the original must stay unmarked.
+            result = result.clone()
+            new[id(result)] = result
+        self.newest = id(result) if id(result) in new else 0
+        return Call.map_result(settle, result)
+
+    def _is_on_device(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self.device_type
+
+    def _land(self, tensor: Tensor, device: torch.device) -> Tensor:
+        dtype = self.limits.lowered(tensor.dtype)
+        if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, Stranded):
+            return tensor.detach().to(dtype).to(device).requires_grad_()
+        return tensor.resolve_conj().resolve_neg().to(dtype).to(device)
+
+    def _mark_all(self, result: Any, home: torch.device) -> Any:
+        return Call.map_result(lambda t: mark(t, home) if t.is_cpu else t, result)

@@ -1,0 +1,148 @@
+"""Making every write reach its target, on a backend whose kernels may replace the target instead.
+
+Many of DirectML's in-place and `out=` kernels assign a new tensor to the C++ variable that they
+were given. The old memory, its views, and every caller that holds the tensor by value (a dispatch
+mode, `torch.ops`) never see the write. An `out=` of another size raises or ends the process.
+"""
+
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch import autograd_guards, opaque
+from opshim._torch.arguments import tensors_in, written_tensors
+from opshim._torch.dispatcher import DELEGATING, IMPLICIT, Handler, Kernel, Kernels, has_kernel
+from opshim._torch.ops import Op, lookup
+from opshim._torch.schema import describe
+from opshim.backends.live import Backend
+from opshim.compat import opaque_views
+from opshim.impls import variants
+
+aten = torch.ops.aten
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_copy = aten.copy_.default
+
+
+class _Sizing(threading.local):
+    #: The `out=` op whose functional form is finding the size of its result.
+    op: Op | None = None
+
+
+_sizing = _Sizing()
+
+
+def install(stack: ExitStack, backend: Backend) -> None:
+    kernels = Kernels()
+    stack.callback(kernels.remove)
+    for op in map(lookup, backend.kernels()):
+        if op is not None and describe(op).written and not describe(op).is_inplace_view:
+            kernels.intercept(op, backend.key, _copier() if op is _copy else _writer(op))
+    for op in autograd_guards.ops_with_out():
+        if not has_kernel(op.name(), IMPLICIT):
+            autograd_guards.above_autograd(kernels, op, backend.key, _with_empty_outs(op))
+
+
+def _deliver(target: Tensor, result: Tensor, args: Args) -> None:
+    """Put what a kernel returned into the tensor that it should have written."""
+    if result is target:
+        opaque_views.publish(target, _copy)
+    elif target.is_cpu or target.numel() or opaque.location_of(target) is not None:
+        _copy(target if target.shape == result.shape else target.resize_(result.shape), result)
+    else:
+        is_shared = opaque.location_of(result) or any(result is given for given in args)
+        opaque.point_at(target, result.to(target.dtype, copy=bool(is_shared)))
+
+
+def _copier() -> Handler:
+    def copy(native: Kernel, args: Args, kwargs: Kwargs) -> Tensor:
+        target, source = args[:2]
+        if not isinstance(source, Tensor):
+            return target.fill_(source)
+        # The backend's own kernels copy from tensors with more dimensions, all of size one.
+        if source.shape != target.shape and source.dim() <= target.dim():
+            source = source.expand(target.shape)  # The kernel would repeat the first element.
+        if not target.numel():
+            return target
+        result = native(target, source)
+        if result is target:
+            opaque_views.publish(target, native)
+        elif target.is_cpu:
+            _copy(target, result.reshape(target.shape))
+        else:
+            native(target, result)
+            opaque_views.publish(target, native)
+        return target
+
+    return copy
+
+
+def _writer(op: Op) -> Handler:
+    schema = describe(op)
+    functional = variants.functional_of(op) if schema.outs else None
+    # Only then does torch itself size the result, before it calls this op again.
+    is_structured = functional is not None and has_kernel(functional.name(), DELEGATING)
+    unreturned = [name for name in schema.written if name not in schema.returns]
+
+    def sized(native: Kernel, args: Args, kwargs: Kwargs, outs: list[Tensor]) -> Any:
+        """A call with an empty `out=`, which some kernels take for the size of the result."""
+        assert functional is not None
+        if _sizing.op is op:
+            return native(*args, **kwargs) if any(out.numel() for out in outs) else _packed(outs)
+        outer, _sizing.op = _sizing.op, op
+        try:
+            result = functional(*args, **{k: v for k, v in kwargs.items() if k not in schema.outs})
+        finally:
+            _sizing.op = outer
+        pairs = list(zip(outs, tensors_in([result]), strict=True))
+        if all(out.dtype == made.dtype or not made.numel() for out, made in pairs):
+            return result
+        # The dtype of `out` can decide how the op computes.
+        for out, made in pairs:
+            out.resize_(made.shape)
+        return native(*args, **kwargs)
+
+    def write(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        targets = [schema.get(name, args, kwargs) if name else None for name in schema.returns]
+        if is_structured and not all(out.numel() for out in targets):
+            result = sized(native, args, kwargs, targets)
+        else:
+            result = native(*args, **kwargs)
+        results = list(result) if len(targets) > 1 else [result]
+        for index, target in enumerate(targets):
+            if target is not None:
+                _deliver(target, results[index], args)
+                results[index] = target
+        if unreturned:
+            for tensor in written_tensors(op, args, kwargs):
+                opaque_views.publish(tensor, _copy)
+        return _packed(results)
+
+    return write
+
+
+def _packed(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _with_empty_outs(op: Op) -> Handler:
+    """For the user's own calls. Below autograd, a given `out=` looks like one that torch sized."""
+    names = describe(op).outs
+
+    def call(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        outs = [kwargs[name] for name in names]
+        if not all(isinstance(out, Tensor) and not out.is_cpu for out in outs) or (
+            torch.is_grad_enabled() and any(out.requires_grad for out in outs)
+        ):
+            return native(*args, **kwargs)  # Torch refuses most of these, in its own words.
+        empties = [out.new_empty(0) if out.numel() else out for out in outs]
+        native(*args, **{**kwargs, **dict(zip(names, empties, strict=True))})
+        for out, result in zip(outs, empties, strict=True):
+            if result is not out:
+                (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        return _packed(outs)
+
+    return call

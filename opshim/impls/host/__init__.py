@@ -1,0 +1,1 @@
+"""Running a call on host copies of its tensors."""

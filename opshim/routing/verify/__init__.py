@@ -1,0 +1,5 @@
+"""`verify=`: comparing what the device computes with the CPU's result."""
+
+from opshim.routing.verify.verifier import Verifier
+
+__all__ = ["Verifier"]

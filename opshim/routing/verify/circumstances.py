@@ -1,0 +1,78 @@
+"""What a verdict depends on besides the call itself. It holds only while all this is the same."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import opshim
+from opshim.backends.drivers import driver_of
+from opshim.routing import Router
+
+# The variables that choose among kernels, or among their precisions.
+_VARIABLES = (
+    *("OPSHIM_OPENCL_", "PYTORCH_MPS_", "PYTORCH_ENABLE_MPS_"),
+    *("NVIDIA_TF32_", "TORCH_ALLOW_TF32_"),
+)
+
+
+def setup_of(router: Router, index: int) -> str:
+    """All that stays the same for as long as a patch is open."""
+    backend, options = router.backend, router.options
+    # A driver that cannot be asked may have been updated, so its verdicts end with the month.
+    driver = driver_of(backend, index) or (index, platform.version(), time.strftime("%Y-%m"))
+    rules = [*router.rules.values(), *router.slow.values()]
+    parts = (
+        (backend.name, backend.version, backend.emulated, backend.device_name, driver),
+        sorted(name for name in backend.kernels() if name.startswith("aten::")),
+        (str(torch.__version__), torch.version.git_version, opshim.__version__, _source_digest()),
+        (sorted(options.routes), sorted(options.force.items()), options.float64, options.faults),
+        sorted({repr(rule) for found in rules for rule, _ in found}),
+        sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
+    )
+    return repr(parts)
+
+
+@cache
+def _source_digest() -> str:
+    """An installation from a checkout changes its routes without changing its version."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(opshim.__file__).parent.rglob("*")):
+        if path.suffix in (".py", ".cl") and path.is_file():
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def switches(device_type: str) -> tuple[Any, ...]:
+    """The settings of torch that choose a kernel or its precision, and may change at any call."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    # The older switches raise once a program has used the newer ones.
+    has_newer = hasattr(cudnn, "conv")
+    found: tuple[Any, ...] = (
+        matmul.fp32_precision if has_newer else torch.get_float32_matmul_precision(),
+        (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) if has_newer else cudnn.allow_tf32,
+        torch.get_default_dtype(),
+        torch.is_inference_mode_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.amp.is_autocast_available(device_type)
+        and torch.is_autocast_enabled(device_type)
+        and torch.get_autocast_dtype(device_type),
+    )
+    if device_type == "cuda":
+        found += (cudnn.enabled, cudnn.benchmark, cudnn.deterministic)
+        found += (
+            matmul.allow_fp16_reduced_precision_reduction,
+            matmul.allow_bf16_reduced_precision_reduction,
+            getattr(matmul, "allow_fp16_accumulation", None),
+        )
+    elif device_type == "xpu":
+        found += (getattr(backends.mkldnn, "allow_tf32", None),)
+    return found

@@ -1,0 +1,299 @@
+"""Checks each new kind of call against the CPU, and routes around the ones that are wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from opshim._base.errors import KernelError
+from opshim._torch.arguments import accelerator_in, tensors_in, with_tensors_for_numbers
+from opshim._torch.dispatcher import Kernel, Kernels
+from opshim._torch.modes import without_autograd_or_autocast, without_modes, without_torch_function
+from opshim._torch.ops import Op, lookup
+from opshim._torch.schema import describe
+from opshim.backends.faults import fault_from_call
+from opshim.backends.live import Backend
+from opshim.backends.rules import Condition, Fault
+from opshim.compare.gradients import GradientReference, rehearse
+from opshim.compare.reference import Reference, is_checkable
+from opshim.compare.signatures import kind, signature
+from opshim.compat.offload.limits import Limits
+from opshim.impls import opencl
+from opshim.routing import Gap, Router, guards, speed
+from opshim.routing.failures import is_final, message_of
+from opshim.routing.reproduction import reproduce
+from opshim.routing.router import Args, Kwargs
+from opshim.routing.signatures import kind_of
+from opshim.routing.state import TracedCall, claim_bytes, state, unreported_bytes
+from opshim.routing.verify.circumstances import setup_of, switches
+from opshim.routing.verify.findings import Findings
+from opshim.routing.verify.verdicts import Verdicts
+from opshim.session import scopes
+
+_META = torch.device("meta")
+
+
+class Verifier:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._findings = Findings()
+        #: Under verify="once", those of each device and each state of torch's switches.
+        self._lasting: dict[Hashable, Findings] = {}
+        self._limits = Limits(router)
+
+    def call(self, op: Op, args: Args, kwargs: Kwargs, run: Kernel) -> Any:
+        """The right result of a traced call. `run` makes the call as usual."""
+        if not is_checkable(op) or _may_be_in_flight(op, args, kwargs) or _is_meta(args, kwargs):
+            return run(*args, **kwargs)
+        if self._limits.dense and self._is_lowered(op, args, kwargs):
+            return run(*args, **kwargs)
+        findings = self._findings_for(args, kwargs)
+        fault = self._fault_for(findings, op, args, kwargs)
+        alike = self._alike(op, args, kwargs)
+        if not findings.is_due((alike, fault and fault.avoid)):
+            return self._attempt(op, args, kwargs, run, fault)[0]
+        reference = self._reference(Reference, op, args, kwargs)
+        is_diverted = self._is_diverted(op, args, kwargs, run)
+        while True:
+            result, route = self._attempt(op, args, kwargs, run, fault)
+            # The user's function may differ on purpose.
+            if reference is None or route == "custom":
+                break
+            if route == "cpu" and not (fault or is_diverted):
+                route = None  # A backend's kernel that goes through the CPU can still be wrong.
+            with self._own_work(op), without_autograd_or_autocast():
+                # A round trip is the reference itself, but it has to write to the device too.
+                is_trip = route == "cpu"
+                difference = reference.lost_write() if is_trip else reference.difference(result)
+                if difference is None:
+                    break
+                reference.restore()
+            if route == "cpu" or (fault is not None and (route in fault.avoid or route is None)):
+                raise RuntimeError(f"no route gives a right {op.name()}: {difference}")
+            if fault is None:
+                blamed = f"by the {route} route: " if route not in (None, "native") else ""
+                fault = fault_from_call(op, args, kwargs, "wrong", blamed + difference)
+                if reference.only_inaccurate:
+                    when = (Condition(c.arg, c.dtype, value=c.value) for c in fault.when)
+                    fault = replace(fault, when=tuple(dict.fromkeys(when)))
+            elif route is not None:
+                self._router.recorder.tally(op, "wrong", route).calls -= 1
+            avoid = (*fault.avoid, route) if route else fault.avoid
+            fault = self._learn(findings, replace(fault, avoid=avoid))
+        # Only now: a fault that no route cures would stop every like call of every later run.
+        findings.keep(fault)
+        key = alike, fault and fault.avoid
+        if reference is None or route == "custom":
+            findings.settle(key)
+            if route not in ("cpu", "custom"):
+                self._router.recorder.note(f"{op.name()} was not verified: the CPU cannot run it.")
+        else:
+            with self._own_work(op):
+                for_good = route == "cpu" or reference.is_telling()
+            findings.settle(key, for_good, bool(findings.verdicts) and self._will_recur(op, route))
+        return result
+
+    def _findings_for(self, args: Args, kwargs: Kwargs) -> Findings:
+        router = self._router
+        if router.options.verify != "once":
+            return self._findings
+        device = accelerator_in(args, kwargs) or router.backend.device
+        key = device.index or 0, switches(device.type)
+        if key not in self._lasting:
+            setup = repr((setup_of(router, key[0]), key[1]))
+            # The router's recorder is a new one each time that its session is entered.
+            self._lasting[key] = Findings(Verdicts(setup, lambda text: router.recorder.note(text)))
+        return self._lasting[key]
+
+    def _alike(self, op: Op, args: Args, kwargs: Kwargs) -> Hashable:
+        """Equal for the calls that one check stands for."""
+        router = self._router
+        if router.options.verify != "once":
+            return signature(op, args, kwargs)
+        # A rule may divert some calls of a kind, by their size or values, and not the others.
+        rule = router.fault_for(op, args, kwargs)
+        is_slow = speed.is_slow(router, op, args, kwargs)
+        return kind(op, args, kwargs), rule and rule.when, is_slow
+
+    def _is_diverted(self, op: Op, args: Args, kwargs: Kwargs, run: Kernel) -> bool:
+        """Whether the call is known not to reach a kernel of the backend."""
+        router, backend = self._router, self._router.backend
+        if backend.is_missing(backend.kernel_of(op)):
+            return True
+        return guards.gap_of(router, op, run, args, kwargs) is not None
+
+    def _will_recur(self, op: Op, route: str | None) -> bool:
+        """Whether a later run of the same setup is sure to serve such a call in the same way."""
+        router, backend, call = self._router, self._router.backend, state.call
+        assert call is not None
+        if call.gaps and router.rescuer.history(op).failures:
+            return False  # The kernel raised, but may take the call at another size.
+        if backend.native_route == "opencl" or opencl.shares_buffers(backend):
+            return all(taken != "custom" for _, taken in call.gaps)
+        # Staged products run on an OpenCL driver that is no part of the setup, and may come and go.
+        if route == "cpu" and "opencl" in router.options.routes and opencl.find(op, backend, False):
+            return False
+        return all(taken not in ("custom", "opencl") for _, taken in call.gaps)
+
+    def _is_lowered(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the call asks for a dtype that float32 stands for on the device."""
+        dtype = describe(op).bind(args, kwargs).get("dtype")
+        if dtype is None and "device" in kwargs and args and isinstance(args[0], torch.Tensor):
+            dtype = args[0].dtype
+        if dtype is None and "device" in kwargs:
+            dtype = torch.get_default_dtype()
+        return self._limits.lowered(dtype) is not dtype
+
+    def _attempt(
+        self, op: Op, args: Args, kwargs: Kwargs, run: Kernel, fault: Fault | None
+    ) -> tuple[Any, str | None]:
+        """The result, and the route that served the op if its usual kernel did not."""
+        call = state.call
+        assert call is not None
+        before, backend = len(call.gaps), self._router.backend
+        if fault is None:
+            result = run(*args, **kwargs)
+        else:
+            native = None if backend.is_missing(backend.kernel_of(op)) else op
+            gap = Gap(fault.status, fault.reason, avoid=fault.avoid, native=native)
+            result = self._router.serve(op, args, kwargs, gap)
+        gaps = call.gaps[before:]
+        if fault is None and any(route == "custom" for _, route in gaps):
+            return result, "custom"
+        own = [route for other, route in gaps if other in (op, backend.kernel_of(op))]
+        return result, own[-1] if own else None
+
+    def install(self, stack: ExitStack) -> None:
+        """Stand in front of the kernels on the backend's Autograd key, which no mode sees.
+
+        Any traced patch rescues those that raise. Only a verified one compares their values.
+        """
+        backend, kernels = self._router.backend, Kernels()
+        stack.callback(kernels.remove)
+        for op in map(lookup, backend.autograd_kernels()):
+            if op is not None and is_checkable(op):
+                kernels.intercept_above_autograd(op, backend.key, partial(_enter, backend, op))
+
+    def call_above_autograd(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        router = self._router
+        tensors = tensors_in((*args, *kwargs.values()))
+        needs_grad = tuple(torch.is_grad_enabled() and t.requires_grad for t in tensors)
+        findings = self._findings_for(args, kwargs)
+        fault = self._fault_for(findings, op, args, kwargs)
+        if fault is None and guards.gap_of(router, op, native, args, kwargs) is None:
+            verify = router.options.verify
+            alike = self._alike(op, args, kwargs) if verify else (op, kind_of(args, kwargs))
+            key = alike, "gradients", needs_grad
+            if findings.is_due(key):
+                findings.settle(key)
+                fault, was_compared = self._check_with_gradients(op, native, args, kwargs)
+                if fault is not None:
+                    fault = self._learn(findings, fault)
+                    findings.keep(fault)
+                else:
+                    findings.settle(key, lasting=was_compared)
+        if fault is None:
+            return native(*args, **kwargs)
+        if any(needs_grad) or not router.options.verify:
+            # The parts of a composite are traced, and so verified, one by one.
+            gap = Gap(fault.status, fault.reason, avoid=fault.avoid)
+            result = guards.serve_above_autograd(router, op, gap, args, kwargs)
+            for route in ("decomposition", "cpu"):
+                tally = router.recorder.tally(op, fault.status, route)
+                if tally.calls == 1 and any(needs_grad):
+                    status, backend = fault.status, router.backend
+                    tally.reproduction = reproduce(op, args, kwargs, backend, status, backward=True)
+            return result
+        outer, state.call = state.call, TracedCall(op, router)
+        try:
+            with without_modes():
+                return self.call(op, args, kwargs, native)
+        finally:
+            state.call = outer
+
+    def _check_with_gradients(
+        self, op: Op, native: Kernel, args: Args, kwargs: Kwargs
+    ) -> tuple[Fault | None, bool]:
+        """The fault, and whether the results were compared with the CPU's.
+
+        Once it is in the graph, a backward that raises is past rescue. So it is tried first.
+        """
+        verify = self._router.options.verify
+        reference = self._reference(GradientReference, op, args, kwargs) if verify else None
+        status, reason = "wrong", None
+        try:
+            with self._own_work(op):
+                if reference is not None:
+                    reason = reference.difference(native)
+                elif not describe(op).is_random:
+                    rehearse(op, native, args, kwargs)
+        except Exception as error:
+            reference = None
+            # The real call is left to raise what is no gap, such as the user's own mistake.
+            if not is_final(error) and self._reference(GradientReference, op, args, kwargs):
+                status, reason = "failed", message_of(error)
+        if reason is None:
+            return None, reference is not None
+        # A retry on contiguous copies would run below autograd, where this kernel is not.
+        fault = replace(fault_from_call(op, args, kwargs, status, reason), avoid=("native",))
+        return fault, reference is not None
+
+    def _fault_for(self, findings: Findings, op: Op, args: Args, kwargs: Kwargs) -> Fault | None:
+        fault = findings.fault_for(op, args, kwargs)
+        if fault is not None:
+            self._router.learn(fault)  # One from an earlier run belongs in this report too.
+        return fault
+
+    def _learn(self, findings: Findings, fault: Fault) -> Fault:
+        fault = findings.add(fault)
+        self._router.learn(fault)
+        return fault
+
+    def _reference(self, make: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """None if the CPU refuses the call. If that is the user's mistake, the device will too."""
+        try:
+            with self._own_work(op), ExitStack() as stack:
+                if make is Reference:
+                    stack.enter_context(without_autograd_or_autocast())
+                return make(op, with_tensors_for_numbers(op, args), kwargs)
+        except KernelError:
+            raise  # An earlier op's, which reading the arguments brought to light.
+        except Exception:
+            return None
+
+    @contextmanager
+    def _own_work(self, op: Op) -> Iterator[None]:
+        """Keep a check's ops out of the report, and count its copies apart from the model's."""
+        before, outer, call = unreported_bytes(), state.serving, state.call
+        state.serving, state.call = (*outer, (op, "check")), TracedCall(op, self._router)
+        try:
+            with without_modes(), without_torch_function():
+                yield
+        finally:
+            state.serving, state.call = outer, call
+            copied = claim_bytes(before)
+            self._router.recorder.checked_bytes += copied
+
+
+def _enter(backend: Backend, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+    router = scopes.router_for(backend)
+    if not (router.options.trace or router.options.verify) or state.serving:
+        return native(*args, **kwargs)
+    return router.verifier.call_above_autograd(op, native, args, kwargs)
+
+
+def _is_meta(args: Args, kwargs: Kwargs) -> bool:
+    """Whether the result has no values to compare."""
+    return kwargs.get("device") == _META or any(tensor.is_meta for tensor in tensors_in(args))
+
+
+def _may_be_in_flight(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """A non-blocking copy to the host may not have arrived when the call returns."""
+    if op is torch.ops.aten.copy_.default:
+        return args[0].is_cpu and (args[2:] == (True,) or kwargs.get("non_blocking", False))
+    return kwargs.get("non_blocking", False) and kwargs.get("device") == torch.device("cpu")

@@ -1,0 +1,112 @@
+"""The dispatch mode: it sees each op that the model calls, counts it, and rescues it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.arguments import accelerator_in
+from opshim._torch.dispatcher import IMPLICIT, composite_kernel, has_kernel
+from opshim._torch.modes import Mode, count_versions, honour_lazy_bits
+from opshim._torch.ops import Op, direct
+from opshim._torch.schema import describe
+from opshim.routing import Router
+from opshim.routing.call_sites import with_phase
+from opshim.routing.recording import LOCATED_CALLS
+from opshim.routing.state import TracedCall, state
+from opshim.session import interception
+from opshim.session.scopes import Scope
+
+
+class _Watch:
+    """All that the mode needs for one op on one device, so that a call costs one look-up."""
+
+    __slots__ = ("history", "looks", "parts", "rescue", "router", "tally", "verify")
+
+    def __init__(self, op: Op, router: Router) -> None:
+        self.router = router
+        self.tally = router.recorder.tally(op, "native", router.backend.native_route)
+        self.history = router.rescuer.history(op)
+        self.rescue = partial(router.rescuer.call, op, self.history, direct(op))
+        self.verify = router.verifier.call if router.options.verify else None
+        self.looks = LOCATED_CALLS
+        # In inference mode `reshape`, `to` and the like arrive whole. They count as views, which
+        # are neither rescued nor verified, yet they may copy. So their parts are traced instead.
+        may_copy = describe(op).is_view and has_kernel(op.name(), IMPLICIT)
+        is_taken = has_kernel(op.name(), router.backend.key)
+        self.parts = composite_kernel(op) if may_copy and not is_taken else None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self.rescue(args, kwargs)
+
+
+class Tracer(Mode):
+    """One for each thread that has a traced patch open. It serves that thread's innermost one."""
+
+    def __init__(self, scopes: list[Scope]) -> None:
+        super().__init__()
+        self._scopes = scopes
+        self._watches: dict[tuple[int, torch.device], _Watch | None] = {}
+
+    def forget(self) -> None:
+        """Call this when the innermost patch or a backend changes."""
+        self._watches = {}
+
+    def _watch(self, op: Op, device: torch.device) -> _Watch | None:
+        backend = interception.backend_for(device)
+        if backend is None or not self._scopes or not isinstance(op, Op):
+            return None
+        # Keyed by id, since an op's own hash runs in Python. Torch keeps its ops for good.
+        watch = self._watches[id(op), device] = _Watch(op, self._scopes[-1].router(backend))
+        return watch
+
+    def __torch_dispatch__(
+        self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        honour_lazy_bits()
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        device: torch.device | None
+        if isinstance(first, Tensor) and not first.is_cpu:
+            device = first.device
+        else:
+            if isinstance(first, list):
+                # Only for writes: it would also make the result of `stack` a view to autograd.
+                if isinstance(op, Op) and describe(op).written:
+                    count_versions()
+            elif type(first) is complex and op is torch.ops.aten._conj.default:
+                # Torch 2.4 hands this number over in the backward of `z * 1j`, then refuses it.
+                return torch.tensor(first, dtype=torch.complex128, device="cpu").conj()
+            device = accelerator_in(args, kwargs)
+        if device is None or (types and _has_subclass(types)):
+            return op(*args, **kwargs)
+        watch = self._watches.get((id(op), device)) or self._watch(op, device)
+        if watch is None:
+            return op(*args, **kwargs)
+        if watch.parts is not None:
+            with self:
+                return watch.parts(*args, **kwargs)
+        if watch.looks:
+            watch.looks -= 1
+            watch.router.recorder.locate_node()
+
+        outer = state.call
+        call = state.call = TracedCall(op, watch.router)
+        try:
+            if watch.verify is None:
+                result = watch.rescue(args, kwargs)
+            else:
+                result = watch.verify(op, args, kwargs, watch.run)
+        finally:
+            state.call = outer
+        if not call.gaps:
+            tally = watch.tally
+            tally.calls += 1
+            tally.phases = with_phase(tally.phases)
+        return result
+
+
+def _has_subclass(types: Any) -> bool:
+    """Whether a fake or wrapper tensor takes part: the call is then not yet the backend's."""
+    return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)

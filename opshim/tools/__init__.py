@@ -1,0 +1,1 @@
+"""The work behind `explain`, `ops`, `diff` and `doctor`."""

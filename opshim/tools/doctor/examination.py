@@ -1,0 +1,86 @@
+"""Runs the probes, and survives whatever happens to them."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from opshim import __version__
+from opshim.report.text import clip, one_line
+from opshim.script.supervisor import describe_exit
+
+# The child searches exactly where this process does, so that a stray torch.py cannot mislead it.
+_CHILD = (
+    "import sys; sys.path[:] = sys.argv[1].split('\\n'); "
+    "from opshim.tools.doctor.probes import main; main(*sys.argv[2:])"
+)
+
+
+def examine(timeout: float) -> dict[str, Any]:
+    """Everything that the probes found. One that failed has a `problem`, and maybe `timed_out`."""
+    with ThreadPoolExecutor(4) as pool:
+        opencl = pool.submit(_ask, timeout, "opencl")
+        torch = _ask(timeout, "torch")
+        installed = torch.pop("backends", {})
+        answers = {
+            name: pool.submit(_ask, timeout, "backend", name, entry["module"])
+            for name, entry in installed.items()
+        }
+        backends = [
+            {
+                "name": name,
+                "package": entry["package"],
+                "version": _version(entry["package"]),
+                "loads_with_torch": bool(entry.get("automatic")),
+                **answers[name].result(),
+            }
+            for name, entry in installed.items()
+        ]
+    return {
+        "opshim": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "torch": {"version": _version("torch"), **torch},
+        "backends": backends,
+        "opencl": {"pyopencl": _version("pyopencl"), "devices": [], **opencl.result()},
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _ask(timeout: float, *question: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="opshim-", ignore_cleanup_errors=True) as folder:
+        answer, log = Path(folder, "answer.json"), Path(folder, "log")
+        # A file, not a pipe, which a hung grandchild could hold open past the timeout.
+        with log.open("wb") as output:
+            try:
+                status = subprocess.run(
+                    [sys.executable, "-c", _CHILD, "\n".join(sys.path), answer, *question],
+                    env=os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    timeout=timeout,
+                ).returncode
+            except subprocess.TimeoutExpired:
+                return {"problem": f"it gave no answer in {timeout:g} s", "timed_out": True}
+        if answer.exists() and status == 0:
+            found = json.loads(answer.read_text(encoding="utf-8"))
+        else:
+            last = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
+            ending = f"it crashed: the process {describe_exit(status)}"
+            found = {"problem": f"{ending}, after printing: {last}" if last else ending}
+    if "problem" in found:
+        found["problem"] = clip(one_line(found["problem"]), 500)
+    return found

@@ -1,0 +1,213 @@
+"""Finds backend messages in a cleaned log, in one pass and constant memory. Imports no torch."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from opshim.tools.explain.messages import FORMS, NOISE, SYMPTOMS, TRACES, Form, Symptom
+
+MOST_SIGHTINGS = 2000  # of each kind
+_MOST_ENDINGS = 20
+_REACH = 2048  # how far a message's parts may lie from its telling words
+_BEFORE = 320  # the room for a head and a name
+
+_NAMESPACES = (b"aten", b"torchvision", b"torchaudio", b"c10d", b"quantized", b"prims", b"xformers")
+# Repeats are bounded throughout, so that no odd line can make the search quadratic.
+_BREAK = rb"[ ~]{0,200}\n[ ~]{0,200}"
+# A name, and the words that start the next lines, which may be the rest of it.
+_PIECES = rb"[\w.:]{1,120}(?:%b[\w.:]{1,120}){0,4}" % _BREAK
+_NAME_AFTER = re.compile(rb"[ \n~']*(%b)[ ~']*(,?)" % _PIECES)
+_NAME_BEFORE = re.compile(rb"(?<![\w.:])[\w.:]+(?=[ \n~']*$)")
+_MENTION = re.compile(
+    rb"::(?:%b)(?!aten::)(?:%b)?(%b)"
+    % (b"|".join(rb"(?<=%b::)" % name for name in _NAMESPACES), _BREAK, _PIECES)
+)
+# After a name, these show a profiler's row or trace, a schema or a TorchScript graph.
+_NOT_A_COMPLAINT = re.compile(rb"\(|[ |]+[\d.]+ ?(?:%|[mun]?s\b)|', ?'(?:pid|ph|ts|cat)'")
+_NAME = re.compile(rb"(?:\w+::)*[A-Za-z_][\w.]*")
+# In `operator 'aten::a' and 'aten::b'` without its spaces, all but the last name.
+_WORDS_BEFORE = re.compile(rb".*[^:_](?=_*aten::)")
+_LISTED = re.compile(
+    rb"\n[ ~']{0,40}(?:(?:[-+]|\d{1,3}[.)])[ ~']{0,8})?"
+    rb"((?:[A-Za-z_][\w.]{1,80}[ ~']{0,40}(?:,[ ~']{0,8}|(?=\n))){1,50})(?=\n)"
+)
+_WORD = re.compile(rb"[\w.]+")
+_KEY = re.compile(rb"(?:the)?(\w{1,40}?)(?:backend|device|$)", re.IGNORECASE)
+_KEYS = re.compile(rb"thesebackends:\[?([\w,]+)")
+_BACKEND_WORD = re.compile(
+    rb"(?<![a-z0-9_])(dml|directml|mps|xpu|npu|ocl|xla|vulkan|webgpu|privateuse1)(?![a-z0-9_])"
+)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """An op's name in some message."""
+
+    kind: str
+    pieces: tuple[str, ...]  # the name, then what may be its continuation on later lines
+    key: str = ""  # the backend or dispatch key, in lower case
+    first_key: str = ""  # for the key CPU: the backend whose fallback ran
+
+
+@dataclass
+class Tally:
+    position: int
+    count: int = 0
+
+
+@dataclass
+class Scan:
+    sightings: dict[Sighting, Tally] = field(default_factory=dict)
+    symptoms: dict[Symptom, Tally] = field(default_factory=dict)
+    backends: list[str] = field(default_factory=list)  # those that left a trace in the log
+    overflowed: bool = False
+    length: int = 0
+
+
+def scan(chunks: Iterable[bytes]) -> Scan:
+    scanner = _Scanner()
+    text, start, offset = b"", 0, 0
+    for chunk in chunks:
+        text += chunk
+        if len(text) > start + 2 * _REACH:
+            stop = len(text) - _REACH
+            scanner.read(text, start, stop, offset)
+            text, start, offset = text[stop - _REACH :], _REACH, offset + stop - _REACH
+    scanner.read(text + b"\n", start, len(text), offset)
+    scanner.result.length = offset + len(text)
+    return scanner.result
+
+
+class _Scanner:
+    """Reads overlapping windows, and counts only what begins between `start` and `stop`."""
+
+    def __init__(self) -> None:
+        self.result = Scan()
+        self._tallies: dict[tuple[str, bytes, bytes, bytes], Tally] = {}
+        self._mentioned: set[bytes] = set()
+        self._kinds: Counter[str] = Counter()
+        self._endings: Counter[str] = Counter()
+
+    def read(self, text: bytes, start: int, stop: int, offset: int) -> None:
+        self._text, self._lower = text, text.lower()
+        self._start, self._stop, self._offset = start, stop, offset
+        self._claimed: set[int] = set()  # where a name's `::` stands in a message already read
+        known = len(self._tallies)
+        # A plain search of the squeezed text is far quicker than a pattern that allows wrapping.
+        squeezed = self._lower.translate(None, NOISE)
+        for form in FORMS:
+            if form.squeezed in squeezed:
+                read = self._name_before if form.head else self._names_after
+                for match in form.pattern.finditer(self._lower):
+                    read(form, *match.span())
+        self._mentions()
+        if offset == 0 or len(self._tallies) > known:
+            self._lists()
+        for symptom in SYMPTOMS:
+            if symptom.squeezed in squeezed:
+                self._symptom(symptom)
+        for trace, backend in TRACES.items():
+            if backend not in self.result.backends and trace in squeezed:
+                self.result.backends.append(backend)
+
+    def _add(self, at: int, kind: str, name: bytes, key: bytes = b"", first: bytes = b"") -> None:
+        if not self._start <= at < self._stop:
+            return
+        tally = self._tallies.get((kind, name, key, first))
+        if tally is None:
+            pieces = tuple(name.replace(b"~", b" ").decode().split())
+            if len(pieces) > 1 and self._endings[pieces[0]] >= _MOST_ENDINGS:
+                # The same name before ever different lines: they are not the rest of it.
+                self._add(at, kind, pieces[0].encode(), key, first)
+                return
+            if self._kinds[kind] >= MOST_SIGHTINGS:
+                self.result.overflowed |= kind != "listed"
+                return
+            self._kinds[kind] += 1
+            self._endings[pieces[0]] += 1
+            sighting = Sighting(kind, pieces, key.decode().lower(), first.decode())
+            tally = self.result.sightings.setdefault(sighting, Tally(self._offset + at))
+            self._tallies[kind, name, key, first] = tally
+        tally.count += 1
+
+    def _squeezed_after(self, end: int, length: int) -> bytes:
+        return self._lower[end : end + length].translate(None, NOISE)
+
+    def _name_before(self, form: Form, start: int, end: int) -> None:
+        left = max(start - _BEFORE, 0)
+        before = self._text[left:start].translate(None, NOISE)
+        head = form.head.replace(" ", "").encode()
+        found = before.lower().rfind(head)
+        name = before[found + len(head) :].lstrip(b":") if found >= 0 else b""
+        if words := _WORDS_BEFORE.match(name):
+            name = name[words.end() :]
+        if len(name) > 120 or not _NAME.fullmatch(name):
+            # The head was cut off or reworded. Only a namespace then shows that a word is an op.
+            last = _NAME_BEFORE.search(self._text, left, start)
+            if form.kind == "derivative" or last is None or b"::" not in last[0]:
+                return
+            name = last[0]
+        if b"::" in name:
+            self._claimed.add(self._text.rfind(b"::", left, start))
+        key, first = form.key.encode(), b""
+        if not key and form.kind in ("dispatcher", "fallback", "unimplemented"):
+            named = _KEY.match(self._squeezed_after(end, 100))
+            key = named[1] if named else b""
+        if key == b"cpu" and (listed := _KEYS.search(self._squeezed_after(end, 1200))):
+            keys = listed[1].split(b",")
+            # A CUDA build lists its own kernel ahead of an out-of-tree backend's fallback.
+            first = b"privateuse1" if b"privateuse1" in keys else keys[0]
+        self._add(start, form.kind, name, key, first)
+
+    def _names_after(self, form: Form, start: int, end: int) -> None:
+        while match := _NAME_AFTER.match(self._text, end):
+            name, end = match[1], match.end()
+            colons = self._text.find(b"::", match.start(), end)
+            colons += 6 * self._lower.startswith(b"::aten::", colons)
+            if colons in self._claimed or (colons < 0 and not form.key):
+                return
+            if self._text.count(b"::", match.start(), end) < 2 or b"\n" not in name:
+                self._claimed.add(colons)
+            if colons >= 0 or match.start() - start < 80 + len(form.words):
+                self._add(match.start(), form.kind, name, form.key.encode())
+            if not match[2]:
+                return
+
+    def _mentions(self) -> None:
+        """Names outside any message known here: it was translated, cut short, or is a list."""
+        position = self._start
+        while (match := _MENTION.search(self._lower, position)) and match.start() < self._stop:
+            at = match.start()
+            position = match.start(1)  # the next line may be a name of its own
+            if at in self._claimed:
+                continue
+            name = self._text[match.start(1) : match.end()]
+            first_end = match.start(1) + len(name.split(None, 1)[0])
+            if name in self._mentioned or _NOT_A_COMPLAINT.match(self._lower, first_end):
+                continue
+            if len(self._mentioned) > 20 * MOST_SIGHTINGS:
+                self._mentioned.clear()
+            self._mentioned.add(name)
+            namespace = next(n for n in _NAMESPACES if self._lower.endswith(n, 0, at))
+            line = max(self._lower.rfind(b"\n", max(at - 200, 0), at), at - 200, 0)
+            word = _BACKEND_WORD.search(self._lower, first_end, first_end + 160)
+            word = word if word and b"::" not in self._lower[first_end : word.start()] else None
+            word = word or _BACKEND_WORD.search(self._lower, line, at)
+            key = b"directml" if word and word[1] == b"dml" else word[1] if word else b""
+            self._add(at, "named", namespace + b"::" + name, key)
+
+    def _lists(self) -> None:
+        """Lines of bare words. Most are no ops, which is for the catalogue to say."""
+        for line in _LISTED.finditer(self._text):
+            for name in _WORD.finditer(self._text, *line.span(1)):
+                self._add(name.start(), "listed", name[0])
+
+    def _symptom(self, symptom: Symptom) -> None:
+        for match in symptom.pattern.finditer(self._lower, self._start):
+            if match.start() >= self._stop:
+                return
+            after = self._squeezed_after(match.end(), 120) if symptom.then else b""
+            if re.match(symptom.then.encode(), after):
+                position = self._offset + match.start()
+                self.result.symptoms.setdefault(symptom, Tally(position)).count += 1
