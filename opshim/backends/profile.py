@@ -30,7 +30,7 @@ __all__ = ["Condition", "Fault", "Profile", "load_faults", "load_profile", "ship
 
 FORMAT = 1
 SIZE_LIMIT = 32 * 2**20
-_SHIPPED = Path(__file__).with_name("profiles")
+_SHIPPED = {path.stem: path for path in Path(__file__).parent.glob("*/profiles/*.json")}
 
 _KINDS: dict[str, tuple[Check, str]] = {
     "name": (is_text, "text"),
@@ -128,7 +128,7 @@ class Profile:
 @cache
 def shipped_profiles() -> tuple[str, ...]:
     """The names that `load_profile` knows."""
-    return tuple(sorted(path.stem for path in _SHIPPED.glob("*.json")))
+    return tuple(sorted(_SHIPPED))
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
@@ -168,7 +168,7 @@ def load_faults(path: str | os.PathLike[str]) -> tuple[Fault, ...]:
 
 @cache
 def _shipped(name: str) -> Profile:
-    return Profile.from_dict(read_json(_SHIPPED / f"{name}.json", SIZE_LIMIT))
+    return Profile.from_dict(read_json(_SHIPPED[name], SIZE_LIMIT))
 
 
 def _check_format(data: Mapping[str, Any], what: str) -> None:
