@@ -16,11 +16,11 @@ from opshim.backends.profile import Fault
 from opshim.impls import custom, opencl
 from opshim.impls.host import roundtrip
 from opshim.report import schema
-from opshim.routing import contiguous, shortcut, signatures, unserved
+from opshim.routing import contiguous, signatures, unserved
 from opshim.routing.candidates import Candidate, candidates
 from opshim.routing.failures import mark_final
 from opshim.routing.options import Options
-from opshim.routing.recording import LOCATED_CALLS, Recorder
+from opshim.routing.recording import Recorder
 from opshim.routing.state import MOVING_DATA, claim_bytes, state, unreported_bytes
 from opshim.routing.trial import Planner
 
@@ -70,13 +70,10 @@ class Router:
         self._slow_names = {op.name() for op in self.slow}
         self._candidates: dict[tuple[Op, str | None], list[Candidate]] = {}
         self._planner = Planner()
-        #: By name, for the missing ops that can only ever take the CPU route.
-        self.shortcuts: dict[str, shortcut.Shortcut] = {}
 
     def count_afresh(self) -> None:
         """Start on a new recorder, and keep what has been learned about the backend."""
         self.recorder = Recorder(self.backend)
-        self.shortcuts = {}
 
     @cached_property
     def rescuer(self) -> "Rescuer":
@@ -156,10 +153,6 @@ class Router:
             tally.add_example(signatures.text_of(args, kwargs))
             if not tally.reproduction and gap.status != "native":
                 tally.reproduction = _reproduction(op, args, kwargs, self.backend, gap.status)
-        if tally.calls == LOCATED_CALLS and route == "cpu" and gap == Gap("missing"):
-            routes = {candidate.route for candidate in self._candidates.get((op, None), ())}
-            if not routes & self.options.routes and shortcut.suits(op):
-                self.shortcuts[op.name()] = shortcut.Shortcut(op, tally)
 
     def refuse(
         self, op: Op, args: Args, kwargs: Kwargs, gap: Gap, refusals: dict[str, str]

@@ -94,9 +94,6 @@ class _Interception:
             if op is None:
                 op = lookup(name)  # Looking up a thousand ops at the start would be slow.
             router = scopes.router_for(backend)
-            shortcut = router.shortcuts.get(name)
-            if shortcut is not None and (result := shortcut.run(args, kwargs)) is not None:
-                return result
             route = router.forced_route(op)
             gap = _MISSING if route is None else Gap("missing", "forced", route)
             fault = router.fault_for(op, args, kwargs) if route is None else None
