@@ -26,7 +26,7 @@ class _Naming(TorchDispatchMode):
 def _opencl(work: Callable[[], object]) -> list[Row]:
     import pyopencl as cl
 
-    from opshim.impls.opencl.api import current, forget_plans
+    from opshim.impls.opencl.runtime.api import current, forget_plans
 
     runtime, naming = current(), _Naming()
     usual = runtime.queue, runtime._enqueue

@@ -106,13 +106,13 @@ def _mps(index: int) -> str:
 
 
 def _opencl(index: int) -> str:
-    from opshim.impls.opencl import runtime
+    from opshim.impls.opencl.runtime import context
 
-    return _opencl_driver(runtime.current().device)
+    return _opencl_driver(context.current().device)
 
 
 def _ocl(index: int) -> str | None:
-    from opshim.impls.opencl import platforms
+    from opshim.impls.opencl.runtime import platforms
 
     # pytorch_dlprim numbers the devices in its own way, so a change to any of them counts.
     drivers = sorted(map(_opencl_driver, platforms.devices()))

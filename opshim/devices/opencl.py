@@ -17,8 +17,9 @@ from opshim._torch.printing import format_on_host
 from opshim._torch.python_device import storage_at, tensor_over
 from opshim.backends import live
 from opshim.devices import skeleton
-from opshim.impls.opencl import platforms, registry, runtime, transfers
-from opshim.impls.opencl.pool import Block
+from opshim.impls.opencl.kernels import table, transfers
+from opshim.impls.opencl.runtime import context, platforms, registry
+from opshim.impls.opencl.runtime.pool import Block
 
 DEVICE_TYPE = "opencl"
 _KEY = "PrivateUse1"
@@ -47,13 +48,13 @@ class EmbeddedSpace:
             return storage.block
         except AttributeError:
             # Torch's C++ makes a second storage from the bare address, to pickle the first.
-            buffer = runtime.current().pool.at(storage.data_ptr())
+            buffer = context.current().pool.at(storage.data_ptr())
             return buffer and Block(buffer, storage.nbytes(), None)
 
 
 class _Memory:
     def allocate(self, nbytes: int) -> Block:
-        return runtime.current().allocate(nbytes)
+        return context.current().allocate(nbytes)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         if target.device != source.device and not (target.is_cpu or source.is_cpu):
@@ -70,33 +71,33 @@ class OpenCLModule(skeleton.DeviceModule):
     """`torch.opencl`. Its functions are named as those of `torch.cuda`."""
 
     def synchronize(self, device: Any = None) -> None:
-        runtime.current().finish()
+        context.current().finish()
 
     def empty_cache(self) -> None:
-        runtime.current().pool.empty()
+        context.current().pool.empty()
 
     def get_device_name(self, device: Any = None) -> str:
-        return runtime.current().limits.name
+        return context.current().limits.name
 
     def memory_allocated(self, device: Any = None) -> int:
-        return runtime.current().pool.allocated
+        return context.current().pool.allocated
 
     def max_memory_allocated(self, device: Any = None) -> int:
-        return runtime.current().pool.peak_allocated
+        return context.current().pool.peak_allocated
 
     def memory_reserved(self, device: Any = None) -> int:
-        return runtime.current().pool.reserved
+        return context.current().pool.reserved
 
     def max_memory_reserved(self, device: Any = None) -> int:
-        return runtime.current().pool.peak_reserved
+        return context.current().pool.peak_reserved
 
     def reset_peak_memory_stats(self, device: Any = None) -> None:
-        runtime.current().pool.reset_peaks()
+        context.current().pool.reset_peaks()
 
 
 def open_device(index: int | None = None) -> torch.device:
     """Make an OpenCL device this process's torch device. Torch always calls it `opencl:0`."""
-    opened = runtime.embedded()
+    opened = context.embedded()
     if opened is not None:
         if index and platforms.choose(index) != opened.device:
             raise DeviceError(
@@ -106,13 +107,12 @@ def open_device(index: int | None = None) -> torch.device:
         return opened.space.device
     skeleton.check_slot(DEVICE_TYPE)
     space = EmbeddedSpace()
-    opened = runtime.Runtime(platforms.choose(index), space)
-    table = registry.table()
+    opened = context.Runtime(platforms.choose(index), space)
     tensors = skeleton.claim(DEVICE_TYPE, _Memory, OpenCLModule(f"torch.{DEVICE_TYPE}"))
     space.device = tensors.device
-    runtime.embed(opened)
+    context.embed(opened)
     format_on_host(DEVICE_TYPE)
-    kernels = tensors.kernels() | {op.name(): _native(op, run) for op, run in table.items()}
+    kernels = tensors.kernels() | {op.name(): _native(op, run) for op, run in table().items()}
     for name, kernel in kernels.items():
         _kernels.register(name, _KEY, kernel)
     for op, function in registry.COMPOSITES.items():
@@ -149,7 +149,7 @@ def _native(op: Op, run: Kernel) -> Kernel:
 
 
 def _decline(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
-    runtime.no_replay()
+    context.no_replay()
     if not _routers:
         raise NotImplementedError(
             f"{op.name()} cannot run on the OpenCL device: {reason}. "

@@ -14,7 +14,7 @@ from opshim._torch.dispatcher import IMPLICIT, composite_kernel, has_kernel
 from opshim.backends import live
 from opshim.backends.profile import load_profile
 from opshim.impls import opencl
-from opshim.impls.opencl import foreign
+from opshim.impls.opencl.interop import dlprim
 from opshim.report import Report
 
 aten = torch.ops.aten
@@ -153,7 +153,7 @@ def test_a_repeated_call_needs_no_stand_ins_and_still_waits(device, monkeypatch)
     with opshim.patch(report=False, trace=False):
         for turn in range(5):
             if turn == 2:
-                monkeypatch.delattr(foreign, "_run_on_stand_ins")
+                monkeypatch.delattr(dlprim, "_run_on_meta_tensors")
             hosts = [torch.rand(3), torch.rand(2, 5)]
             tensors = [t.to(device).add_(1) for t in hosts]
             versions = [t._version for t in tensors]

@@ -48,7 +48,7 @@ def test_the_other_routes_work_with_no_opencl_runtime():
 import sys
 sys.modules["pyopencl"] = None
 import torch, opshim
-from opshim.impls.opencl import staging
+from opshim.impls.opencl.interop import staging
 
 try:
     opshim.device("opencl")

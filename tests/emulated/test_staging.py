@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import opshim
-from opshim.impls.opencl import staging
+from opshim.impls.opencl.interop import staging
 from tests.support import rows
 
 aten = torch.ops.aten

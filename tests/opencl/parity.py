@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from opshim.conformance.compare import difference
-from opshim.impls.opencl import api
-from opshim.impls.opencl.ops import _operands
+from opshim.impls.opencl.codegen import operands
+from opshim.impls.opencl.runtime import api
 
 
 def normal(*shape, dtype=torch.float32):
@@ -79,7 +79,7 @@ def as_on_a_gpu():
     limits = dataclasses.replace(runtime.limits, is_cpu=False, group=64, compute_units=4)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "limits", limits)
-        patch.setattr(_operands, "LARGE_ON_A_GPU", 1 << 9)
+        patch.setattr(operands, "LARGE_ON_A_GPU", 1 << 9)
         api.forget_plans()
         try:
             yield

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from opshim.impls.opencl.runtime import current
+from opshim.impls.opencl.runtime.context import current
 
 # More tensors than one launch holds, with an empty one and one of several work-groups.
 SHAPES = [(3, 5), (), (0,), (4099,), (2, 3, 4), *[(n,) for n in range(1, 7)]]

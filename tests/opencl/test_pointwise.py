@@ -8,11 +8,12 @@ import torch
 from torch.nn import functional as F
 
 from opshim._torch.schema import describe
-from opshim.impls.opencl import registry
-from opshim.impls.opencl.formulas import FORMULAS
-from opshim.impls.opencl.runtime import current
+from opshim.impls.opencl.kernels import table
+from opshim.impls.opencl.kernels.formulas import FORMULAS
+from opshim.impls.opencl.runtime import registry
+from opshim.impls.opencl.runtime.context import current
 
-registry.table()
+table()
 
 FLOATS = [0.0, -0.0, 0.3, -0.7, 0.5, 1.0, -1.0, 2.5, -2.75, 3.0, 21.5, -40.25]
 FLOATS += [math.inf, -math.inf, math.nan]
@@ -65,7 +66,7 @@ def assert_matches(actual, expected, what=""):
 
 def check_formula(name, dtype, device, every_overload):
     ops = [op for op in registry.family(name) if not describe(op).written]
-    ops = [op for op in ops if op in registry.table()]
+    ops = [op for op in ops if op in table()]
     for op in ops if every_overload else ops[:1]:
         args, kwargs = call_of(name, op, dtype)
         if name in UNDECIDED_AT_NAN and dtype.is_floating_point:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from opshim.impls.opencl.api import current
+from opshim.impls.opencl.runtime.api import current
 from tests.opencl.parity import below, cases, check, mask, normal, special
 
 aten = torch.ops.aten

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import opshim
-from opshim.impls.opencl import compiler, elementwise, memory, platforms, replay
-from opshim.impls.opencl.runtime import current
+from opshim.impls.opencl.codegen import elementwise
+from opshim.impls.opencl.runtime import compiler, memory, platforms, replay
+from opshim.impls.opencl.runtime.context import current
 from tests.support import rows
 
 

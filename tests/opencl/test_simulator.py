@@ -46,7 +46,7 @@ def the_simulators_device(monkeypatch):
 def test_the_simulator_sees_an_overrun_by_one_element(tmp_path):
     code = """
 import torch, opshim
-from opshim.impls.opencl.api import source_program
+from opshim.impls.opencl.runtime.api import source_program
 
 x = torch.empty(3, device=opshim.device("opencl"))
 source = "__kernel void k(OUT(float, x)) { if (!get_global_id(0)) x[3] = 1; }"

@@ -28,18 +28,19 @@ def shares_buffers(backend: Backend) -> bool:
 @cache
 def shared_platform(device: torch.device | None) -> str | None:
     """The OpenCL platform of such a backend's device. None if the kernels cannot run there."""
-    from opshim.impls.opencl import foreign
+    from opshim.impls.opencl.interop import dlprim
 
-    return None if device is None else foreign.platform_of(device)
+    return None if device is None else dlprim.platform_of(device)
 
 
 def fused(op: Op) -> Callable[..., Any] | None:
     """A differentiable function that runs a composite op in fewer kernels than torch's does."""
     if op.name() not in PART_OF.values():
         return None
-    from opshim.impls.opencl import registry
+    from opshim.impls.opencl.kernels import table
+    from opshim.impls.opencl.runtime import registry
 
-    registry.table()
+    table()
     return registry.COMPOSITES[op]
 
 
@@ -49,14 +50,14 @@ def find(op: Op, backend: Backend, forced: bool) -> Callable[..., Any] | None:
     One that copies the tensors to OpenCL and back has the attribute `staged`.
     """
     if backend.native_route == "opencl":
-        from opshim.impls.opencl.registry import table
+        from opshim.impls.opencl.kernels import table
 
         # The embedded device has tried its own kernel before the router hears of a gap.
         return table().get(op) if forced else None
     if shares_buffers(backend):
-        from opshim.impls.opencl import foreign, guests
+        from opshim.impls.opencl.interop import dlprim, meta_tensors
 
-        return partial(foreign.run, op) if guests.can_run(op, forced) else None
-    from opshim.impls.opencl import staging
+        return partial(dlprim.run, op) if meta_tensors.can_run(op, forced) else None
+    from opshim.impls.opencl.interop import staging
 
     return staging.Staged(op, forced) if forced or staging.is_product(op) else None

@@ -66,7 +66,7 @@ def backend_facts(name: str, module: str) -> dict[str, Any]:
 
 
 def opencl_facts() -> dict[str, Any]:
-    from opshim.impls.opencl.platforms import Limits, devices
+    from opshim.impls.opencl.runtime.platforms import Limits, devices
 
     import_module("pyopencl")  # `devices` would hide why it does not load
     described = [

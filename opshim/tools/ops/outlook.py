@@ -93,7 +93,7 @@ class Outlook:
         """opshim's kernels, where they can reach the backend's memory."""
         if self.profile.backend not in ("ocl", "opencl"):
             return frozenset()
-        from opshim.impls.opencl.registry import table
+        from opshim.impls.opencl.kernels import table
 
         return frozenset(table())
 

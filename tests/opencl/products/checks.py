@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from opshim.impls.opencl import api
 from opshim.impls.opencl.products import schedules
 from opshim.impls.opencl.products.contraction import Tile
+from opshim.impls.opencl.runtime import api
 
 THIN = Tile("thin", 4, 6, 8, 4, 3)
 SMALL = min(schedules.TILES)

@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from opshim.impls.opencl import api
 from opshim.impls.opencl.products import tuning
 from opshim.impls.opencl.products.contraction import Schedule
+from opshim.impls.opencl.runtime import api
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from opshim._base.errors import Declined
-from opshim.impls.opencl import api
 from opshim.impls.opencl.products import clblast, schedules, tuning
 from opshim.impls.opencl.products.contraction import Form, Schedule, Triangle
+from opshim.impls.opencl.runtime import api
 from tests.opencl.products.checks import SMALL, check, draw
 
 

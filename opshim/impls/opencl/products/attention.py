@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from opshim.impls.opencl.api import empty, empty_like, limits, source_program
 from opshim.impls.opencl.products.contraction import Triangle, ceil_div, read_source
 from opshim.impls.opencl.products.matrices import multiply
 from opshim.impls.opencl.products.schedules import TRIANGLE_REACH, scratch_elements
+from opshim.impls.opencl.runtime.api import empty, empty_like, limits, source_program
 
 _ROWS = struct.Struct("10i")
 

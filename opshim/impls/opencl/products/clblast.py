@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim.impls.opencl.api import buffer_of, current, no_replay
 from opshim.impls.opencl.products import tuning
 from opshim.impls.opencl.products.contraction import Contraction, Triangle
+from opshim.impls.opencl.runtime.api import buffer_of, current, no_replay
 
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112
 # CLBlast's launches cannot be replayed and it builds its programs in every process, so it is

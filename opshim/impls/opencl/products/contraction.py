@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.api import empty, scalar, source_program
-from opshim.impls.opencl.memory import check_size
+from opshim.impls.opencl.runtime.api import empty, scalar, source_program
+from opshim.impls.opencl.runtime.memory import check_size
 
 _GRID = struct.Struct("7i")
 

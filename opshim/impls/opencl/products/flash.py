@@ -7,11 +7,11 @@ import struct
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.api import Declined, limits, source_program
 from opshim.impls.opencl.products.attention import Attention
 from opshim.impls.opencl.products.contraction import ceil_div, read_source
 from opshim.impls.opencl.products.matrices import strides_of, vector_width
 from opshim.impls.opencl.products.schedules import TRIANGLE_REACH
+from opshim.impls.opencl.runtime.api import Declined, limits, source_program
 
 _SHAPE = struct.Struct("28i")
 _BLOCK, _ITEMS, _LOCAL_BYTES = 64, 128, 37_000

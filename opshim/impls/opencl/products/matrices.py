@@ -6,10 +6,10 @@ import struct
 
 from torch import Tensor
 
-from opshim.impls.opencl.api import aligned, empty
 from opshim.impls.opencl.products import clblast, tuning
 from opshim.impls.opencl.products.contraction import Access, Contraction, Triangle
 from opshim.impls.opencl.products.schedules import THIN_ROWS
+from opshim.impls.opencl.runtime.api import aligned, empty
 
 _GEOMETRY = struct.Struct("17i")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from opshim.impls.opencl.platforms import Limits
 from opshim.impls.opencl.products.contraction import Form, Schedule, Tile, Triangle, ceil_div
+from opshim.impls.opencl.runtime.platforms import Limits
 
 # A triangular operand has zeros this far past the diagonal, so no larger tile may be used on it.
 TRIANGLE_REACH = 128

@@ -15,8 +15,6 @@ import torch
 
 from opshim._base.errors import Declined, InputError
 from opshim._base.files import read_json, write_atomic
-from opshim.impls.opencl.api import cache_directory, current, limits
-from opshim.impls.opencl.platforms import Limits
 from opshim.impls.opencl.products.contraction import (
     Contraction,
     Schedule,
@@ -26,7 +24,9 @@ from opshim.impls.opencl.products.contraction import (
     read_source,
 )
 from opshim.impls.opencl.products.schedules import TILES, candidates, cost_of
-from opshim.impls.opencl.runtime import state
+from opshim.impls.opencl.runtime.api import cache_directory, current, limits
+from opshim.impls.opencl.runtime.context import state
+from opshim.impls.opencl.runtime.platforms import Limits
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from opshim.impls.opencl.api import aligned, empty, limits
 from opshim.impls.opencl.products import tuning
 from opshim.impls.opencl.products.contraction import Access, Contraction, ceil_div
+from opshim.impls.opencl.runtime.api import aligned, empty, limits
 
 _MOST_PHASES = 4
 

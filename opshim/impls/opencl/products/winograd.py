@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.api import aligned, empty, limits, source_program
 from opshim.impls.opencl.products.contraction import ceil_div, read_source
 from opshim.impls.opencl.products.matrices import multiply
 from opshim.impls.opencl.products.schedules import scratch_elements
 from opshim.impls.opencl.products.windows import Window
-from opshim.impls.opencl.programs import Program
+from opshim.impls.opencl.runtime.api import aligned, empty, limits, source_program
+from opshim.impls.opencl.runtime.programs import Program
 
 _SHAPE = struct.Struct("12i")
 _POINTS = 36

@@ -1,0 +1,1 @@
+"""Generates loops over named operands from C statements. It knows no op."""

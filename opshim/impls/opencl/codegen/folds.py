@@ -1,0 +1,262 @@
+"""The generator for reductions, and for row operations that reduce and then rewrite the row."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from string import Template
+from typing import NamedTuple
+
+import torch
+
+from opshim.impls.opencl.codegen import statements as code
+from opshim.impls.opencl.codegen.operands import Argument, Bound, Slot, Space, is_large, pack
+from opshim.impls.opencl.runtime.api import empty, limits, source_program
+from opshim.impls.opencl.runtime.programs import read_sources
+
+_WHOLE, _WRITE_PARTIALS, _MERGE_PARTIALS = range(3)
+# Values are summed in blocks of this many, so that rounding error grows slowly along a long row.
+_BLOCK = 64
+# The most elements of one operand that a work-item keeps in registers between passes.
+_HELD = 32
+
+
+class Pass(NamedTuple):
+    """One sweep over a row, in C. Afterwards each field is a variable that holds its result."""
+
+    fields: tuple[tuple[str, str, str], ...]  # type, name, initial value
+    step: str  # takes the point into the state `a`
+    merge: str  # takes the state `b` into `a`, in no particular order
+    then: str = ""  # runs in every lane once the results are known
+
+
+def sums(then: str = "", **terms: str) -> Pass:
+    """A pass that sums each expression into the variable of that name."""
+    return Pass(
+        tuple(("C", name, "0") for name in terms),
+        "".join(f"a.{name} += {term};" for name, term in terms.items()),
+        "".join(f"a.{name} += b.{name};" for name in terms),
+        then,
+    )
+
+
+def group_size() -> int:
+    """Barriers are slow to compile and to run on a CPU, where one work-item takes a whole row."""
+    return 1 if limits().is_cpu else 1 << (limits().group.bit_length() - 1)
+
+
+def is_streamed(points: int) -> bool:
+    """Whether a GPU must read a row this long from memory again for each pass."""
+    return not limits().is_cpu and points > group_size() * _HELD
+
+
+def fold(
+    shape: Sequence[int],
+    dims: Sequence[int],
+    *passes: Pass,
+    inner: Mapping[str, Argument],
+    outer: Mapping[str, Argument],
+    finish: str = "",
+    apply: str = "",
+    compute: torch.dtype,
+    checks: str | None = None,
+) -> None:
+    """Reduce `dims` of the index space `shape`.
+
+    `inner` operands vary along a row; the first of them decides the order of traversal. `outer`
+    operands have one value for a row (so size 1 in `dims`). After the passes, `apply` runs at
+    each point and may set `inner` results, and `finish` runs once a row and sets `outer` ones.
+    """
+    bound = Bound(shape, {**inner, **outer})
+    varying = [name for name in inner if name in bound.operands]
+    kept = Space(
+        bound, [d for d in range(len(shape)) if d not in dims], list(bound.operands), varying[0]
+    )
+    along = Space(bound, dims, varying, varying[0])
+    rows = kept.points
+    if not rows:
+        return
+    columns = kept.lead_step < along.lead_step
+    large = is_large(rows * along.points)
+    if not large:
+        kept.pad(3)
+        along.pad(2)
+    elif not columns:
+        along.vectorize()
+
+    group = group_size()
+    splits = len(passes) == 1 and not apply
+    # A work-item that takes more points spends less of its time at barriers.
+    share = 16 // along.width if large and rows >= 16 * limits().compute_units else 4
+    first = _tiling(group, rows, along.points, columns, splits, share)
+    steps = -(-along.points // first["lanes"])
+    held = max(_ceil_pow2(steps), 4) if large and not splits else 0
+    fields = {**first, **kept.fields("row"), **along.fields("at")}
+    fields.update((f"int_{name}", value) for name, value in bound.ints.items())
+    slots = bound.slots(along)
+    text = _source(
+        _Variant(
+            passes,
+            apply,
+            finish,
+            tuple(slot for slot in slots if slot.name in inner),
+            tuple(slot for slot in slots if slot.name not in inner),
+            tuple(fields),
+            tuple(bound.ints),
+            tuple(bound.reals),
+            checks is not None,
+            len(kept.sizes),
+            len(along.sizes),
+            along.width,
+            held if held * along.width <= _HELD else 0,
+            (4 if along.width > 1 else 8) if large and group > 1 else 1,
+        )
+    )
+    program = source_program(text, ACC=compute, GROUP=group, SPLITS=int(splits), **bound.defines())
+    arguments = bound.launch_arguments(compute, checks)
+
+    chunks = max(-(-along.points // first["span"]), 1)
+    partials = empty((chunks, rows, len(passes[0].fields)), torch.int64) if chunks > 1 else None
+    fields["stage"] = _WRITE_PARTIALS if chunks > 1 else _WHOLE
+    program.launch("fold", first["tiles"] * chunks, group, *arguments, partials, pack(fields))
+    if chunks > 1:
+        fields.update(_tiling(group, rows, chunks, rows >= 512, False), stage=_MERGE_PARTIALS)
+        program.launch("fold", fields["tiles"], group, *arguments, partials, pack(fields))
+
+
+def _ceil_pow2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _tiling(
+    group: int, rows: int, points: int, columns: bool, splits: bool, share: int = 4
+) -> dict[str, int]:
+    """Share `rows` rows of `points` points among work-groups and their work-items."""
+    # Side by side, 32 rows fill whole memory transactions.
+    most = max(group // min(_ceil_pow2(rows), 32), 1) if columns else group
+    lanes = min(most, _ceil_pow2(-(-points // share)))
+    slots = group // lanes
+    tiles = -(-rows // slots)
+    chunks = 1
+    if splits and points > lanes * (_BLOCK if group > 1 else _BLOCK * _BLOCK):
+        # Too few rows to fill the device: cut them up, and merge the pieces in a second launch.
+        chunks = min(limits().compute_units * 16 // tiles, points // (lanes * 16))
+        chunks = max(chunks, -(-points // (lanes * _BLOCK * _BLOCK)))
+    return {
+        "stage": _WHOLE,
+        "rows": rows,
+        "points": points,
+        "span": max(-(-points // (chunks * lanes)), 1) * lanes,
+        "tiles": tiles,
+        "lanes": lanes,
+        "slots": slots,
+        "lane_shift": slots.bit_length() - 1 if columns else 0,
+        "slot_shift": 0 if columns else lanes.bit_length() - 1,
+    }
+
+
+class _Variant(NamedTuple):
+    passes: tuple[Pass, ...]
+    apply: str
+    finish: str
+    inner: tuple[Slot, ...]
+    outer: tuple[Slot, ...]
+    fields: tuple[str, ...]
+    ints: tuple[str, ...]
+    reals: tuple[str, ...]
+    checks: bool
+    kept_rank: int
+    rank: int
+    width: int
+    held: int  # vectors that each work-item keeps in registers; 0 reads them again for each pass
+    batch: int  # loads that a work-item has in flight
+
+    @property
+    def resident(self) -> list[Slot]:
+        """The operands that the passes read, where they stay in registers."""
+        words = set(re.findall(r"\w+", " ".join(one.step for one in self.passes)))
+        return [slot for slot in self.inner if self.held and slot.loaded and slot.name in words]
+
+    def unrolled(self, turns: int, start: str, stop: str, statements: str) -> str:
+        return f"""#pragma unroll
+            for (int turn = 0; turn < {turns}; turn++) {{
+                const int point = {start} + turn * lanes;
+                if (point < {stop}) {{
+                    {code.locate(self.inner, "at", self.rank, "point", "{name}_row")}
+                    {statements}
+                }}
+            }}"""
+
+    def sweep(self, body: str, start: str, stop: str, store: bool) -> str:
+        """Run `body` on this work-item's points of the row."""
+        slots = [slot for slot in self.inner if store or not slot.stored]
+        fresh = [slot for slot in slots if slot not in self.resident]
+        turns, first = self.held or self.batch, f"turn * {self.width}"
+        arrays = code.arrays(fresh, turns * self.width)
+        load = code.loads(fresh, "at", self.width, first)
+        work = code.for_vector(slots, "at", self.width, body, first)
+        work += code.stores(slots, "at", self.width, first)
+        if self.held:
+            return self.unrolled(turns, "begin", "end", f"{arrays}\n{load}\n{work}")
+        pace = f"(lanes * {turns})"
+        steps = f"base = {start}; base < {stop}; base += {pace}"
+        if store:  # backwards, since the end of the row is what the cache still holds
+            last = f"{start} + max({stop} - {start} - 1, 0) / {pace} * {pace}"
+            steps = f"base = {last}; base >= {start}; base -= {pace}"
+        # Compilers do not move a load above the test that ends a loop, so the batch is spelled out.
+        phases = [load, work] if turns > 1 else [f"{load}\n{work}"]
+        unrolled = "\n".join(self.unrolled(turns, "base", stop, phase) for phase in phases)
+        return f"for (int {steps}) {{\n{arrays}\n{unrolled}\n}}"
+
+
+def _pass_functions(n: int, one: Pass) -> str:
+    members = " ".join(f"{kind} {name};" for kind, name, _ in one.fields)
+    initial = " ".join(f"a.{name} = {value};" for _, name, value in one.fields)
+    return f"""typedef struct {{ {members} }} State{n};
+State{n} start{n}(void) {{ State{n} a; {initial} return a; }}
+State{n} merge{n}(State{n} a, const State{n} b) {{ {one.merge} return a; }}"""
+
+
+def _pass_statements(n: int, one: Pass, variant: _Variant) -> str:
+    block = f"State{n} a = start{n}();\n{variant.sweep(one.step, 'from', 'to', False)}\n"
+    if variant.held:
+        accumulate = f"{block}state{n} = a;"
+    else:
+        accumulate = f"""for (int from = begin; from < end; from += lanes * {_BLOCK}) {{
+            const int to = min(end, from + lanes * {_BLOCK});
+            {block}state{n} = merge{n}(state{n}, a);
+        }}"""
+    publish = " ".join(f"const {kind} {name} = state{n}.{name};" for kind, name, _ in one.fields)
+    return Template(read_sources("codegen/fold_pass.cl")).substitute(
+        n=n, accumulate=accumulate, publish=f"{publish}\n{one.then}"
+    )
+
+
+@functools.cache
+def _source(variant: _Variant) -> str:
+    slots, outer, passes = variant.inner + variant.outer, variant.outer, variant.passes
+    declarations = [
+        f"enum {{ WRITE_PARTIALS = {_WRITE_PARTIALS}, MERGE_PARTIALS = {_MERGE_PARTIALS} }};",
+        code.declarations(slots, variant.fields),
+        *(_pass_functions(n, one) for n, one in enumerate(passes)),
+    ]
+    prologue = [
+        code.integers(variant.ints),
+        code.locate(slots, "row", variant.kept_rank, "row"),
+        code.arrays(outer, 1),
+        code.loads(outer, "row", 1),
+        code.variables(outer, "row"),
+    ]
+    if variant.held:
+        prologue.append(code.arrays(variant.resident, variant.held * variant.width))
+        first = f"turn * {variant.width}"
+        load = code.loads(variant.resident, "at", variant.width, first)
+        prologue.append(variant.unrolled(variant.held, "begin", "end", load))
+    return Template(read_sources("codegen/fold.cl")).substitute(
+        declarations="\n".join(declarations),
+        parameters=code.parameters(slots, variant.reals, variant.checks),
+        shared=" ".join(f"__local State{n} shared{n}[GROUP];" for n in range(len(passes))),
+        prologue="\n".join(prologue),
+        passes="\n".join(_pass_statements(n, one, variant) for n, one in enumerate(passes)),
+        apply=variant.sweep(variant.apply, "begin", "end", True) if variant.apply else "",
+        finish="\n".join([variant.finish, code.results(outer), code.stores(outer, "row", 1)]),
+    )

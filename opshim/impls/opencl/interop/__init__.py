@@ -1,0 +1,1 @@
+"""Runs the kernels for the tensors of other backends."""

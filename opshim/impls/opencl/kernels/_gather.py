@@ -1,0 +1,129 @@
+"""Reading and writing at positions that another tensor names. Every position is checked."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from opshim.impls.opencl.codegen.loops import each
+from opshim.impls.opencl.codegen.operands import (
+    across,
+    broadcast,
+    coordinate,
+    ramp,
+    source,
+    target,
+    write,
+)
+from opshim.impls.opencl.kernels._checks import accumulator, apart, resized
+from opshim.impls.opencl.kernels._sort import merge_sort
+from opshim.impls.opencl.runtime.api import empty, limits
+from opshim.impls.opencl.runtime.memory import contiguous_strides
+
+COMBINE = {
+    "set": "value",
+    "sum": "total + value",
+    "prod": "total * value",
+    "amax": "IS_NAN(value) || value > total ? value : total",
+    "amin": "IS_NAN(value) || value < total ? value : total",
+}
+# Up to this many writes to a line, doing them in turn is quicker than sorting them.
+_SHORT = 64
+
+
+class Lines(NamedTuple):
+    """A tensor seen as lines of `size` elements, `stride` apart, that a key picks from."""
+
+    tensor: Tensor
+    origins: Sequence[int]  # strides that lead from a point of the index space to its line
+    stride: int
+    size: int
+
+    @classmethod
+    def along(cls, tensor: Tensor, dim: int) -> "Lines":
+        return cls(tensor, across(tensor, dim), tensor.stride(dim), tensor.shape[dim])
+
+
+def gather(name: str, out: Tensor, lines: Lines, keys: Tensor) -> Tensor:
+    """Fill `out` with what the broadcast `keys` pick. `name` is for the error message."""
+    each(
+        out.shape,
+        "if (CHECK_INDEX(key, size)) out = x_get((int)key * stride);",
+        checks=name,
+        out=write(out),
+        key=keys,
+        x=source(lines.tensor, lines.origins),
+        stride=lines.stride,
+        size=lines.size,
+    )
+    return out
+
+
+def scatter(
+    name: str,
+    lines: Lines,
+    dim: int,
+    keys: Tensor,
+    values: Tensor,
+    combine: str,
+    skip: int | None = None,
+) -> None:
+    """Combine each of `values` into the element that its key picks, unless that key is `skip`.
+
+    `keys` has the rank of `values` and broadcasts to it; only along `dim` can two of them pick
+    the same element. One work-item makes all the writes to an element, in the CPU's order, so
+    there are no atomics, every dtype works, and results repeat from run to run. That work-item
+    takes either a whole line, or one run of equal keys after a stable sort.
+    """
+    if not values.numel():
+        return
+    out, shape, count = lines.tensor, values.shape, values.shape[dim]
+    keys, values = apart(out, keys), apart(out, values)
+    distinct = [n if stride else 1 for n, stride in zip(keys.shape, keys.stride(), strict=True)]
+    order = keys = keys.as_strided(resized(distinct, dim, count), broadcast(keys))
+    parallel = math.prod(shape) // count
+    by_runs = not limits().is_cpu and count > _SHORT and parallel < limits().compute_units * 512
+    if by_runs:
+        keys, order = merge_sort(keys, dim)
+    space = shape if by_runs else resized(shape, dim, 1)
+    each(
+        space,
+        f"""int turn = first;
+        if (turn && keys_get(turn * key_stride) == keys_get((turn - 1) * key_stride)) break;
+        do {{
+            const long key = keys_get(turn * key_stride);
+            if ((skips && key == skip) || !CHECK_INDEX(key, size)) {{ turn++; continue; }}
+            C total = out_get((int)key * stride);
+            do {{
+                const int origin = by_runs ? order_get(turn * key_stride) : turn;
+                const C value = values_get(origin * value_stride);
+                total = {COMBINE[combine]};
+            }} while (++turn < count && keys_get(turn * key_stride) == key);
+            out_set((int)key * stride, total);
+        }} while (!by_runs && turn < count);""",
+        compute=accumulator(out.dtype),
+        checks=name,
+        vectorize=False,
+        walk=ramp(contiguous_strides(space)),
+        out=target(out, lines.origins),
+        keys=source(keys, across(keys, dim)),
+        order=source(order, across(order, dim)),
+        values=source(values, across(values, dim)),
+        first=coordinate(dim, len(shape)),
+        key_stride=keys.stride(dim),
+        value_stride=values.stride(dim),
+        stride=lines.stride,
+        size=lines.size,
+        count=count,
+        by_runs=by_runs,
+        skips=skip is not None,
+        skip=skip or 0,
+    )
+
+
+def filled(like: Tensor, value: float | Tensor, shape: Sequence[int]) -> Tensor:
+    """One value of `like`'s dtype, as a tensor of this shape."""
+    if isinstance(value, Tensor) and not value.is_cpu:
+        return value.to(like.dtype).expand(shape)
+    return empty((), like.dtype).fill_(value).expand(shape)

@@ -1,0 +1,73 @@
+"""A stable merge sort in which every element finds its own place, so it needs no barrier."""
+
+import torch
+from torch import Tensor
+
+from opshim.impls.opencl.codegen.loops import each
+from opshim.impls.opencl.codegen.operands import across, coordinate, ramp, source, target
+from opshim.impls.opencl.kernels._checks import expect, resized
+from opshim.impls.opencl.runtime.api import empty
+
+# NaN sorts after every number.
+BELOW = "#define BELOW(a, b) ((a) < (b) || (IS_NAN(b) && !IS_NAN(a)))"
+
+# An element's rank in the merged run is its rank in its own, plus the number that precede it in
+# each of the others. Only the first `keep` of a run can matter, and only they are ever written.
+_MERGE = """
+const int own = position - position % run, family = position - position % width;
+int rank = position - own;
+if (rank >= keep) break;
+const T_keys_C value = keys_get(position * stride);
+for (int other = family; other < min(family + width, count) && rank < keep; other += run) {
+    int low = 0, high = other == own ? 0 : min(min(run, count - other), keep);
+    while (low < high) {
+        const int middle = (low + high) >> 1;
+        const T_keys_C rival = keys_get((other + middle) * stride);
+        const bool below = BELOW(rival, value), above = BELOW(value, rival);
+        if (below == above ? other < own : descending ? above : below) low = middle + 1;
+        else high = middle;
+    }
+    rank += low;
+}
+if (rank >= keep) break;
+merged_set((family + rank) * merged_stride, value);
+order_set((family + rank) * merged_stride, run == 1 ? position : origins_get(position * stride));
+"""
+
+
+def merge_sort(
+    x: Tensor, dim: int, descending: bool = False, keep: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The first `keep` values in order along `dim`, and where each came from."""
+    count = x.shape[dim]
+    expect(count < 2**30, "fewer than 2**30 elements to sort")
+    keep = count if keep is None else keep
+    # Merging more runs at once takes fewer launches but more comparisons.
+    fan = 16 if x.numel() <= 1 << 16 else 4
+    run, origins = 1, empty((0,), torch.int64)
+    while True:
+        width = min(run * fan, count)
+        shape = resized(x.shape, dim, keep if width == count else count)
+        merged, order = empty(shape, x.dtype), empty(shape, torch.int64)
+        each(
+            x.shape,
+            _MERGE,
+            helpers=BELOW,
+            vectorize=False,
+            walk=ramp(x.stride()),
+            keys=source(x, across(x, dim)),
+            origins=source(origins, across(x, dim)),
+            merged=target(merged, across(merged, dim)),
+            order=target(order, across(merged, dim)),
+            position=coordinate(dim, x.dim()),
+            stride=x.stride(dim),
+            merged_stride=merged.stride(dim),
+            count=count,
+            keep=keep,
+            run=run,
+            width=width,
+            descending=descending,
+        )
+        if width == count:
+            return merged, order
+        x, origins, run = merged, order, width

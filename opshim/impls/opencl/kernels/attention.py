@@ -1,0 +1,149 @@
+"""Scaled dot-product attention as one op.
+
+Torch has no way for a device in Python to be chosen for fused attention, so the composite op is
+replaced. It then calls the op that the CPU uses: that one has a gradient formula, and a CPU kernel
+to check against or fall back to.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_floats
+from opshim.impls.opencl.products import flash, tuning
+from opshim.impls.opencl.products.attention import Attention
+from opshim.impls.opencl.runtime.api import aten, composite, kernel
+
+Tensors = tuple[Tensor, ...]
+
+_FUSED = aten._scaled_dot_product_flash_attention_for_cpu.default
+_WHOLE = aten.scaled_dot_product_attention.default
+
+
+@composite(_WHOLE)
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    keys, values, mask = key, value, attn_mask
+    if options.get("enable_gqa") and _shares_heads(query, key, value):
+        copies = query.shape[1] // key.shape[1]
+        keys, values = (
+            x.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in (key, value)
+        )
+    if mask is not None and mask.dtype is torch.bool and query.is_floating_point():
+        mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
+    if (
+        dropout_p
+        or not torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets it for every device
+        or not _fits(query, keys, values, mask)
+        or (mask is not None and (is_causal or mask.requires_grad))
+    ):
+        return _WHOLE.decompose(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    scale = options.get("scale")
+    return _FUSED(query, keys, values, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+
+
+def _shares_heads(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return (
+        query.dim() == key.dim() == 4
+        and key.shape == value.shape
+        and 0 < key.shape[1] < query.shape[1]
+        and query.shape[1] % key.shape[1] == 0
+    )
+
+
+def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether the fused op takes these, on the CPU too."""
+    tensors = (query, key, value)
+    if not (
+        query.is_floating_point()
+        and all(x.dim() == 4 and x.numel() and x.stride(3) == 1 for x in tensors)
+        and all(x.dtype == query.dtype and x.device == query.device for x in tensors)
+        and key.shape == value.shape == (*query.shape[:2], key.shape[2], query.shape[3])
+    ):
+        return False
+    scores = (*query.shape[:3], key.shape[2])
+    return mask is None or (
+        mask.dim() in (2, 4)
+        and mask.device == query.device
+        and mask.dtype in (query.dtype, torch.float32)
+        and all(n in (1, full) for n, full in zip(mask.shape, scores[-mask.dim() :], strict=True))
+    )
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float,
+    causal: bool,
+    mask: Tensor | None,
+    scale: float | None,
+) -> Attention:
+    expect(_fits(query, key, value, mask), "matching batches of heads, and a mask that fits them")
+    expect(not dropout_p, "no dropout")
+    dtype = accumulator(query.dtype)
+    if mask is not None:
+        mask = mask.to(dtype).expand(*query.shape[:3], key.shape[2])
+    scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
+    return Attention(query.to(dtype), key.to(dtype), value.to(dtype), mask, causal, scale)
+
+
+def _fastest(name: str, call: Attention, run: Callable[[Attention], Tensors]) -> Tensors:
+    if not flash.suits(call):
+        return run(call)
+    samples, heads, queries, features = call.query.shape
+    return tuning.either(
+        f"{name} {call.causal} {call.mask is not None}",
+        (samples * heads, queries, call.key.shape[2], features),
+        lambda: run(flash.Flash(**vars(call))),
+        lambda: run(call),
+    )
+
+
+@kernel(_FUSED)
+def fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    call = _attention(query, key, value, dropout_p, is_causal, attn_mask, scale)
+    out, logsumexp = _fastest("attention", call, Attention.forward)
+    return out.to(query.dtype), logsumexp
+
+
+@kernel(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def fused_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    call = _attention(query, key, value, dropout_p, is_causal, attn_mask, scale)
+    expect_floats(query, grad, out)
+    expect(grad.shape == out.shape == query.shape, "an output and gradient of the query's shape")
+    expect(logsumexp.shape == query.shape[:3], "a logsumexp for each query")
+    wide = [x.to(call.query.dtype) for x in (grad, out, logsumexp)]
+    gradients = _fastest("attention backward", call, lambda way: way.backward(*wide))
+    return tuple(x.to(query.dtype) for x in gradients)

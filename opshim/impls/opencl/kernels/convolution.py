@@ -1,0 +1,145 @@
+"""Convolutions of one to three dimensions, plain or transposed, and their gradients."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim.impls.opencl.kernels._checks import expect, expect_alike
+from opshim.impls.opencl.products import windows, winograd
+from opshim.impls.opencl.products.windows import Window
+from opshim.impls.opencl.runtime.api import aten, kernel, zeros
+
+Sizes = Sequence[int]
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class _Convolution:
+    """One call's checked arguments. The kernels see a 1-D convolution as a 2-D one of one row.
+
+    A transposed convolution is the input's gradient of a plain one, so it swaps the two roles.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        stride: Sizes,
+        padding: Sizes,
+        dilation: Sizes,
+        transposed: bool,
+        output_padding: Sizes,
+        groups: int,
+    ) -> None:
+        rank = weight.dim() - 2
+        expect(1 <= rank <= 3 and x.dim() == weight.dim(), "a batch of 1-D to 3-D images")
+        expect(x.dtype is not torch.bool, "numbers")
+        stride, padding, dilation, output_padding = (
+            _per_dimension(values, rank) for values in (stride, padding, dilation, output_padding)
+        )
+        expect(min(*stride, *dilation, groups) > 0, "positive strides, dilations and groups")
+        expect(min(*padding, *output_padding) >= 0, "no negative padding")
+        expect(weight.numel() and all(x.shape[1:]), "images and filters that are not empty")
+        inputs, outputs = weight.shape[1] * groups, weight.shape[0]
+        expect(outputs % groups == 0, "channels that divide into the groups")
+        reach = [d * (taps - 1) + 1 for d, taps in zip(dilation, weight.shape[2:], strict=True)]
+        axes = list(zip(x.shape[2:], stride, padding, reach, output_padding, strict=True))
+        if transposed:
+            inputs, outputs = outputs, inputs
+            spare = zip(output_padding, stride, dilation, strict=True)
+            expect(all(extra < max(s, d) for extra, s, d in spare), "less output padding")
+            size = [(n - 1) * s - 2 * p + r + extra for n, s, p, r, extra in axes]
+        else:
+            size = [(n + 2 * p - r) // s + 1 for n, s, p, r, _ in axes]
+        expect(x.shape[1] == inputs, f"{inputs} input channels")
+        expect(min(size) > 0, "an image no smaller than the filter")
+        expect(max(n * s + 2 * p + r for n, s, p, r, _ in axes) < 2**30, "smaller strides")
+
+        self.shape = (len(x), outputs, *size)
+        self.layout = _layout(x, weight)
+        self._transposed = transposed
+        self._is_line = rank == 1
+        if self._is_line:
+            stride, padding, dilation = [1, *stride], [0, *padding], [1, *dilation]
+        self._window = Window(stride, padding, dilation, groups)
+        self._x, self._weight = x, weight
+
+    def output(self, bias: Tensor | None) -> Tensor:
+        return self._apply(self._x, bias, self.shape, self._transposed)
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        return self._apply(grad, None, self._x.shape, not self._transposed)
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        if not len(grad):
+            return zeros(self._weight.shape, grad.dtype)
+        image, other = map(self._plain, (grad, self._x) if self._transposed else (self._x, grad))
+        shape = self._planar(self._weight.shape)
+        method = self._method(image.shape)
+        return self._restored(method.backward_weight(image, other, self._window, shape[2:]))
+
+    def _apply(self, x: Tensor, bias: Tensor | None, shape: Sizes, backwards: bool) -> Tensor:
+        if not len(x):
+            return zeros(shape, x.dtype)
+        x, shape = self._plain(x), self._planar(shape)
+        run = self._method(shape).backward_image if backwards else self._method(x.shape).forward
+        bias = None if bias is None else bias.contiguous()
+        return self._restored(run(x, self._plain(self._weight), bias, self._window, shape[2:]))
+
+    def _method(self, image: Sizes) -> ModuleType:
+        weight = self._weight
+        return (
+            winograd if winograd.suits(image, weight.shape, weight.dtype, self._window) else windows
+        )
+
+    def _planar(self, shape: Sizes) -> Sizes:
+        return (*shape[:2], 1, shape[2]) if self._is_line else shape
+
+    def _plain(self, x: Tensor) -> Tensor:
+        return x.contiguous().view(self._planar(x.shape))
+
+    def _restored(self, x: Tensor) -> Tensor:
+        return x.squeeze(2) if self._is_line else x.contiguous(memory_format=self.layout)
+
+
+def _per_dimension(values: Sizes, rank: int) -> list[int]:
+    expect(len(values) in (1, rank), f"1 or {rank} strides, paddings and dilations")
+    return list(values) * (rank // len(values))
+
+
+def _layout(*operands: Tensor) -> torch.memory_format:
+    """As on the CPU, results are channels-last if an operand is."""
+    last = _CHANNELS_LAST.get(operands[0].dim(), torch.contiguous_format)
+    wanted = any(x.is_contiguous(memory_format=last) and not x.is_contiguous() for x in operands)
+    return last if wanted else torch.contiguous_format
+
+
+@kernel(aten.convolution.default, aten.convolution_overrideable.default)
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    expect_alike(x, weight, bias)
+    call = _Convolution(x, weight, *geometry)
+    expect(bias is None or bias.shape == call.shape[1:2], "one bias for each output channel")
+    return call.output(bias)
+
+
+@kernel(aten.convolution_backward_overrideable.default)
+def gradients(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    *geometry, wanted = rest
+    expect_alike(grad, x, weight)
+    call = _Convolution(x, weight, *geometry)
+    expect(grad.shape == call.shape, "a gradient of the output's shape")
+    grad = grad.contiguous()
+    return (
+        call.input_gradient(grad) if wanted[0] else None,
+        call.weight_gradient(grad) if wanted[1] else None,
+        grad.sum([0, *range(2, grad.dim())], dtype=grad.dtype) if wanted[2] else None,
+    )
+
+
+@kernel(aten.convolution_backward.default)
+def convolution_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Sizes | None, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    return gradients(grad, x, weight, *rest)

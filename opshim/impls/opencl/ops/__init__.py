@@ -1,1 +1,0 @@
-"""One module for each family of ops, beside its OpenCL C sources. The registry finds them."""

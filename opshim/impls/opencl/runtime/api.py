@@ -1,0 +1,62 @@
+"""Everything that a kernel needs of the runtime. docs/opencl.md explains how to write one."""
+
+import torch
+
+from opshim._base.errors import Declined
+from opshim.impls.opencl.runtime.compiler import cache_directory
+from opshim.impls.opencl.runtime.context import current, no_replay
+from opshim.impls.opencl.runtime.dtypes import bits_dtype, scalar
+from opshim.impls.opencl.runtime.layout import collapse, empty_like
+from opshim.impls.opencl.runtime.memory import (
+    aligned,
+    buffer_of,
+    constant,
+    empty,
+    on_host,
+    to_device,
+    zeros,
+)
+from opshim.impls.opencl.runtime.platforms import Limits
+from opshim.impls.opencl.runtime.programs import (
+    Program,
+    index_errors,
+    local_memory,
+    program,
+    source_program,
+)
+from opshim.impls.opencl.runtime.registry import composite, kernel
+from opshim.impls.opencl.runtime.replay import forget_plans
+
+__all__ = [
+    "Declined",
+    "Program",
+    "aligned",
+    "aten",
+    "bits_dtype",
+    "buffer_of",
+    "cache_directory",
+    "collapse",
+    "composite",
+    "constant",
+    "current",
+    "empty",
+    "empty_like",
+    "forget_plans",
+    "index_errors",
+    "kernel",
+    "limits",
+    "local_memory",
+    "no_replay",
+    "on_host",
+    "program",
+    "scalar",
+    "source_program",
+    "to_device",
+    "zeros",
+]
+
+aten = torch.ops.aten
+
+
+def limits() -> Limits:
+    return current().limits

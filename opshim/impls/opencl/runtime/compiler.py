@@ -1,0 +1,81 @@
+"""Builds OpenCL programs, and keeps their binaries on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from opshim._base.cache import cache_folder
+from opshim._base.errors import Declined
+from opshim.impls.opencl.runtime.context import Runtime
+
+# PoCL has a cache of its own, and compiles every kernel once more when asked for a binary.
+_NO_BINARIES = ("Portable Computing Language", "Oclgrind")
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+class BuildError(Declined):
+    """The driver refused a program. The message holds its log."""
+
+
+def cache_directory() -> Path:
+    """Where compiled programs and tuning results are kept. It may not exist yet."""
+    return cache_folder() / "opencl"
+
+
+def build(runtime: Runtime, source: str) -> Any:
+    import pyopencl as cl
+
+    limits, device = runtime.limits, runtime.device
+    options = b"-w"  # some drivers print their warnings on the user's terminal
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        # Otherwise 6 / 3 may fall just short of 2, and rounding it down gives 1.
+        options += b" -cl-fp32-correctly-rounded-divide-sqrt"
+
+    def built(*content: Any) -> Any:
+        # The plain program type: pyopencl's wrapper adds a cache that takes lock files.
+        program = cl._cl._Program(runtime.context, *content)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            try:
+                program._build(options=options, devices=[device])
+            except cl.Error as error:
+                log = str(program.get_build_info(device, cl.program_build_info.LOG)).strip()
+                raise BuildError(f"the OpenCL kernel did not build: {log or error}") from None
+        return program
+
+    if limits.platform in _NO_BINARIES:
+        return built(source)
+    identity = repr((limits.platform, limits.name, limits.driver, options, source))
+    path = cache_directory() / f"{hashlib.sha256(identity.encode()).hexdigest()}.v1.bin"
+    binary = _load(path)
+    if binary:
+        with contextlib.suppress(BuildError, cl.Error):
+            return built([device], [binary])
+    program = built(source)
+    position = program.get_info(cl.program_info.DEVICES).index(device)
+    _save(path, program.get_info(cl.program_info.BINARIES)[position])
+    return program
+
+
+def _load(path: Path) -> bytes | None:
+    """The binary, if it is there and whole. Drivers crash on damaged ones."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, binary = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
+    return binary if hashlib.sha256(binary).digest() == digest else None
+
+
+def _save(path: Path, binary: bytes) -> None:
+    with contextlib.suppress(OSError):  # without a cache, programs only take longer to build
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_bytes(hashlib.sha256(binary).digest() + binary)
+            draft.replace(path)

@@ -1,0 +1,254 @@
+"""One OpenCL device in use: its queue, its memory, transfers, and errors raised by kernels."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from opshim._base.errors import DeviceError, KernelError, KernelIndexError
+from opshim.impls.opencl.runtime.platforms import Limits
+from opshim.impls.opencl.runtime.pool import Block, Pool
+from opshim.impls.opencl.runtime.recording import Recording
+
+# Some drivers start no work until the queue is flushed.
+_FLUSH_EVERY = 16
+# Others let the host run ahead without bound, and its memory grows with the queue.
+_WAIT_EVERY = 2048
+# Uploads up to this size are copied aside, so that the host need not wait for the queue.
+_SMALL_UPLOAD = 1 << 16
+
+
+class Space(Protocol):
+    """How torch tensors stand for blocks of OpenCL memory."""
+
+    device: torch.device
+
+    def storage(self, block: Block) -> torch.UntypedStorage:
+        """A new storage that keeps the block alive."""
+
+    def tensor(
+        self,
+        storage: torch.UntypedStorage,
+        dtype: torch.dtype,
+        offset: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+    ) -> Tensor: ...
+
+    def block_of(self, tensor: Tensor) -> Block | None:
+        """The block behind a tensor of this space; None if it has no memory."""
+
+
+class Direct(Space, Protocol):
+    """Another backend's own tensors, on which a plan can run but a kernel's Python cannot."""
+
+    def wait(self) -> None:
+        """Returns when that backend has finished its work on them."""
+
+
+class _State(threading.local):
+    interop: Runtime | None = None  # the runtime that serves another backend's op just now
+    recording: Recording | None = None
+    direct: Direct | None = None  # set while a call may replay a plan, and do nothing else
+
+
+state = _State()
+_embedded: Runtime | None = None
+
+
+def current() -> Runtime:
+    runtime = state.interop or _embedded
+    if runtime is None:
+        raise DeviceError('the OpenCL device is not open: call opshim.device("opencl") first')
+    return runtime
+
+
+def embedded() -> Runtime | None:
+    return _embedded
+
+
+def embed(runtime: Runtime) -> None:
+    global _embedded
+    _embedded = runtime
+
+
+def no_replay() -> None:
+    """Says that the running call depends on more than its arguments' metadata."""
+    if state.recording is not None:
+        state.recording.replayable = False
+
+
+class Runtime:
+    def __init__(
+        self, device: Any, space: Space, context: Any = None, pool: Pool | None = None
+    ) -> None:
+        import pyopencl as cl
+
+        self._cl = cl
+        self.device = device
+        self.space = space
+        self.limits = Limits.of(device)
+        self.context = context or cl.Context([device])
+        self.queue = cl.CommandQueue(self.context, device)
+        # Rounded-up buffers would hide small overruns from the simulator that looks for them.
+        exact = self.limits.platform == "Oclgrind"
+        self.pool = pool or Pool(self._create, self.limits.memory_bytes, exact)
+        self.programs: dict[object, Any] = {}
+        self._enqueue = cl.enqueue_nd_range_kernel
+        self._lock = threading.RLock()  # a kernel object holds its arguments until it is queued
+        self.launches = 0
+        self._milestone: Any = None
+        self._uploads: collections.deque[Any] = collections.deque(maxlen=64)
+        self.error_flag = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, _ErrorRecord.SIZE)
+        self.error_sources: list[str] = []
+        self.may_have_failed = False
+        self._clear_error()
+        self._process = os.getpid()
+        atexit.register(self._drain)
+
+    def _drain(self) -> None:
+        # Drivers crash if they are unloaded while they still compile or run a kernel.
+        if os.getpid() == self._process:
+            self.queue.finish()
+
+    def _create(self, size: int) -> Any:
+        cl = self._cl
+        try:
+            memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+            # Drivers allocate at first use. Make that now, while failure can still be handled.
+            cl.enqueue_fill_buffer(self.queue, memory, b"\0", 0, 1)
+        except cl.Error as error:
+            raise MemoryError(str(error)) from error
+        return memory
+
+    def allocate(self, nbytes: int) -> Block:
+        pool = self.pool
+        block = Block(pool.take(pool.size_for(nbytes)), nbytes, pool)
+        if state.recording is not None:
+            state.recording.fresh[block.serial] = nbytes
+        return block
+
+    def enqueue(
+        self,
+        kernel: Any,
+        global_size: tuple[int, ...],
+        local_size: tuple[int, ...],
+        values: tuple[Any, ...],
+        objects: tuple[Any, ...],
+    ) -> None:
+        """Queues a kernel. Its arguments alternate index and bytes, or index and buffer."""
+        with self._lock:
+            # The public set_arg finds out that it was given bytes by catching C++ exceptions,
+            # which takes fifty times as long as these, the calls of pyopencl's own invoker.
+            kernel._set_arg_buf_multi(values)
+            kernel._set_arg_multi(objects)
+            try:
+                event = self._enqueue(self.queue, kernel, global_size, local_size)
+            except self._cl.MemoryError:
+                event = self._enqueue_again(kernel, global_size, local_size)
+            self.launches = count = self.launches + 1
+        if not count % _FLUSH_EVERY:
+            self.queue.flush()
+            if not count % _WAIT_EVERY:
+                earlier, self._milestone = self._milestone, event
+                if earlier is not None:
+                    earlier.wait()
+
+    def _enqueue_again(self, *launch: Any) -> Any:
+        """A driver that pages buffers in and out learns only at a launch that they do not fit."""
+        self.pool.empty()
+        self.queue.finish()
+        try:
+            return self._enqueue(self.queue, *launch)
+        except self._cl.MemoryError as error:
+            raise torch.cuda.OutOfMemoryError(f"OpenCL device out of memory: {error}") from None
+
+    def write(self, block: Block, offset: int, source: Tensor) -> None:
+        """Copies a dense CPU tensor's bytes to `offset` bytes into the block."""
+        no_replay()
+        self.write_constant(block, offset, source)
+
+    def write_constant(self, block: Block, offset: int, source: Tensor) -> None:
+        host = _bytes_of(source)
+        if len(host) > _SMALL_UPLOAD:
+            self._cl.enqueue_copy(self.queue, block.memory, host, dst_offset=offset)
+        elif len(host):
+            self._uploads.append(
+                self._cl.enqueue_copy(
+                    self.queue, block.memory, bytes(host), dst_offset=offset, is_blocking=False
+                )
+            )
+
+    def read(self, block: Block, offset: int, target: Tensor) -> None:
+        """Fills a dense CPU tensor from `offset` bytes into the block."""
+        no_replay()
+        host = _bytes_of(target)
+        if len(host):
+            self._cl.enqueue_copy(self.queue, host, block.memory, src_offset=offset)
+        self._raise_kernel_error()
+
+    def copy(self, target: Block, to: int, source: Block, start: int, nbytes: int) -> None:
+        no_replay()
+        if nbytes:
+            self._cl.enqueue_copy(
+                self.queue,
+                target.memory,
+                source.memory,
+                byte_count=nbytes,
+                src_offset=start,
+                dst_offset=to,
+            )
+
+    def finish(self) -> None:
+        """Waits for all queued work, and raises the error of a kernel that met a bad index."""
+        self.queue.finish()
+        self._uploads.clear()
+        self._raise_kernel_error()
+
+    def error_code(self, source: str) -> int:
+        with self._lock:
+            if source not in self.error_sources:
+                self.error_sources.append(source)
+            return self.error_sources.index(source) + 1
+
+    def _raise_kernel_error(self) -> None:
+        if not self.may_have_failed:
+            return
+        self.may_have_failed = False
+        record = _ErrorRecord()
+        self._cl.enqueue_copy(self.queue, memoryview(record).cast("B"), self.error_flag)
+        if not record.code:
+            return
+        self._clear_error()
+        source = self.error_sources[record.code - 1]
+        later = "OpenCL kernels run asynchronously, so it was called before this line"
+        if record.size < 0:
+            raise KernelError(f"{source} ({later})")
+        raise KernelIndexError(
+            f"{source}: index {record.index} is out of bounds for size {record.size} ({later})"
+        )
+
+    def _clear_error(self) -> None:
+        self._cl.enqueue_copy(self.queue, self.error_flag, bytes(_ErrorRecord.SIZE))
+
+
+class _ErrorRecord(ctypes.Structure):
+    """`error_t` of prelude.cl."""
+
+    SIZE = 24
+    _fields_ = (("index", ctypes.c_int64), ("size", ctypes.c_int64), ("code", ctypes.c_int32))
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    nbytes = tensor.numel() * tensor.element_size()
+    if not nbytes:
+        return memoryview(b"")
+    return memoryview((ctypes.c_char * nbytes).from_address(tensor.data_ptr())).cast("B")

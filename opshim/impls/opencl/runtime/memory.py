@@ -1,0 +1,94 @@
+"""Tensors in OpenCL memory: making them, and finding their buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._base.errors import Declined
+from opshim.impls.opencl.runtime.context import current, state
+from opshim.impls.opencl.runtime.pool import Block
+
+MAX_RANK = 8
+# Kernels index with `int`, which GPUs divide several times faster than `long`. The margin lets
+# a loop step past its end without wrapping around.
+MAX_ELEMENTS = 2**31 - 2**24
+
+
+def check_size(elements: int) -> None:
+    if elements >= MAX_ELEMENTS:
+        raise Declined(f"the OpenCL kernels take fewer than {MAX_ELEMENTS:,} elements")
+
+
+def contiguous_strides(shape: Sequence[int]) -> list[int]:
+    strides = [1] * len(shape)
+    for d in range(len(shape) - 1, 0, -1):
+        strides[d - 1] = strides[d] * max(shape[d], 1)
+    return strides
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
+    if strides is None:
+        strides = contiguous_strides(shape)
+    elements = 1
+    for size, stride in zip(shape, strides, strict=True):
+        if size < 0:
+            raise Declined(f"the shape {list(shape)} has a negative dimension")
+        elements += (size - 1) * stride
+    if 0 in shape:
+        elements = 0
+    check_size(elements)
+    runtime = current()
+    storage = runtime.space.storage(runtime.allocate(elements * dtype.itemsize))
+    return runtime.space.tensor(storage, dtype, 0, shape, strides)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return empty(shape, dtype).zero_()
+
+
+def on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def block_of(tensor: Tensor) -> Block:
+    space = current().space
+    block = None if tensor.is_cpu else space.block_of(tensor)
+    if block is None:
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{space.device} and {tensor.device}!"
+        )
+    return block
+
+
+def buffer_of(tensor: Tensor) -> Any:
+    """The pyopencl buffer that holds the tensor, from its `storage_offset()` on."""
+    return block_of(tensor).memory
+
+
+def aligned(tensor: Tensor) -> bool:
+    """Whether the tensor starts where four elements can be loaded at once."""
+    return tensor.storage_offset() % 4 == 0
+
+
+def to_device(tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu:
+        return tensor
+    result = empty(tensor.shape, tensor.dtype)
+    current().write(block_of(result), 0, tensor.resolve_conj().resolve_neg().contiguous())
+    return result
+
+
+def constant(values: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    """A small table that kernels only read. A replayed call uses it again."""
+    host = torch.tensor(values, dtype=dtype, device="cpu")
+    result = empty(host.shape, dtype)
+    block = block_of(result)
+    current().write_constant(block, 0, host)
+    if state.recording is not None:
+        state.recording.constants[block.serial] = block
+    return result

@@ -1,0 +1,43 @@
+"""What a call's launches leave behind, from which replay.py makes a plan."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from opshim.impls.opencl.runtime.pool import Block
+
+
+class Varying:
+    """Bytes for a kernel argument that may change from call to call without needing a new plan.
+
+    Pass it to a replayed function, which must only hand it, or parts of it, to launches.
+    """
+
+    __slots__ = ("data", "start", "whole")
+
+    def __init__(self, data: bytes, whole: Varying | None = None, start: int = 0) -> None:
+        self.data, self.whole, self.start = data, whole, start
+
+    def part(self, start: int, length: int) -> Varying:
+        return Varying(self.data[start : start + length], self.whole or self, self.start + start)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    values: tuple[Any, ...]
+    objects: tuple[Any, ...]
+    blocks: tuple[tuple[int, int], ...]  # argument index, and the block's serial number
+    varying: tuple[tuple[int, Varying], ...]  # argument index, and what it was this time
+
+
+class Recording:
+    """What one call did. It names blocks by number, so that temporaries are freed as usual."""
+
+    def __init__(self) -> None:
+        self.replayable = True
+        self.checks_indices = False
+        self.launches: list[Launch] = []
+        self.fresh: dict[int, int] = {}  # serial number to size in bytes
+        self.constants: dict[int, Block] = {}
