@@ -39,12 +39,14 @@ class Schema:
     is_inplace_view: bool
     is_random: bool
 
+    def given(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments that a call passes, by name."""
+        return dict(zip(self.names, args, strict=False), **kwargs)
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument by name, with the defaults that the dispatcher leaves out filled in."""
-        bound = {a.name: a.default for a in self.arguments if a.has_default}
-        bound.update(zip(self.names, args, strict=False))
-        bound.update(kwargs)
-        return bound
+        defaults = {a.name: a.default for a in self.arguments if a.has_default}
+        return defaults | self.given(args, kwargs)
 
     def get(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         index = self.names.index(name)

@@ -1,15 +1,14 @@
 """Tensors of an embedded device: allocation, views and resizing over any kind of memory."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from opshim._torch.dispatcher import Kernel, cpu_kernel
-from opshim._torch.modes import without_modes
 from opshim._torch.python_device import point_at, storage_at, tensor_over
+from opshim._torch.strides import dense_strides, span_of
 
 aten = torch.ops.aten
 
@@ -33,26 +32,6 @@ def block_of(tensor: Tensor) -> Any:
     return tensor.untyped_storage().block  # type: ignore[attr-defined]
 
 
-def span(size: Sequence[int], stride: Sequence[int]) -> int:
-    """How many elements of storage a tensor reaches over, from its first."""
-    reach = 1
-    for length, step in zip(size, stride, strict=True):
-        if length <= 0 or step < 0:
-            if min(size) < 0 or min(stride) < 0:
-                raise RuntimeError(
-                    f"Trying to create tensor with negative dimension or stride: {list(size)}"
-                )
-            return 0
-        reach += (length - 1) * step
-    return reach
-
-
-@lru_cache(maxsize=4096)
-def dense_strides(size: tuple[int, ...], layout: torch.memory_format | None) -> tuple[int, ...]:
-    with without_modes():
-        return torch.empty(size, device="meta", memory_format=layout).stride()
-
-
 class Tensors:
     """Makes the tensors of one device, and holds the kernels that touch only their metadata."""
 
@@ -69,7 +48,7 @@ class Tensors:
         return self.storage(self.memory.allocate(nbytes), nbytes)
 
     def new(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
-        storage = self.new_storage(span(size, stride) * dtype.itemsize)
+        storage = self.new_storage(span_of(size, stride) * dtype.itemsize)
         return tensor_over(storage, dtype, 0, size, stride)
 
     def empty(self, size: Sequence[int], *, memory_format: Any = None, **options: Any) -> Tensor:
@@ -117,8 +96,8 @@ class Tensors:
         """Point `tensor` at a part of `storage`, which grows if it has to."""
         if storage.device.type != self.device.type:
             raise RuntimeError(f"cannot set a tensor on {self.device} to {storage.device} storage")
-        stride = stride or dense_strides(tuple(size), None)
-        reach = span(size, stride)
+        stride = stride or dense_strides(tuple(size))
+        reach = span_of(size, stride)
         if reach:
             storage = self.grown(storage, (offset + reach) * tensor.element_size())
         point_at(tensor, storage, offset, size, stride)

@@ -11,6 +11,7 @@ from opshim._base.errors import Declined
 from opshim._torch.arguments import map_tensors, memory_id, tensors_in
 from opshim._torch.ops import Op, overloads
 from opshim._torch.schema import describe
+from opshim._torch.strides import is_dense, span
 from opshim.impls.host import transfer
 
 Function = Callable[..., Any]
@@ -103,7 +104,7 @@ def _check_overlap(targets: list[Tensor], inputs: list[Tensor], overwritable: in
     The first `overwritable` inputs, or all of them, may be the very tensor that is written.
     """
     for target in targets:
-        if transfer.span(target) < target.numel():
+        if span(target) < target.numel():
             raise Declined("it would write to one place twice")
         memory = memory_id(target)
         for position, other in enumerate(inputs):
@@ -111,7 +112,7 @@ def _check_overlap(targets: list[Tensor], inputs: list[Tensor], overwritable: in
                 same = transfer.place_of(other) == transfer.place_of(target)
                 if same and (overwritable is None or position < overwritable):
                     continue
-                dense = transfer.is_dense(target) and transfer.is_dense(other)
+                dense = is_dense(target) and is_dense(other)
                 if (same or dense) and transfer.overlapping([target, other]):
                     raise Declined("it would write over one of its inputs")
 
@@ -119,10 +120,10 @@ def _check_overlap(targets: list[Tensor], inputs: list[Tensor], overwritable: in
 def rehearse(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A pointwise op on one made-up element, to learn which types and settings the CPU refuses."""
 
-    def stand_in(x: Tensor) -> Tensor:
+    def one_element(x: Tensor) -> Tensor:
         return torch.ones((1,) * min(x.dim(), 1), dtype=x.dtype, device="cpu")
 
     try:
-        return op(*map_tensors(stand_in, args), **map_tensors(stand_in, kwargs))
+        return op(*map_tensors(one_element, args), **map_tensors(one_element, kwargs))
     except (RuntimeError, TypeError, ValueError) as error:
         raise Declined(f"the CPU refuses such arguments: {error}") from None

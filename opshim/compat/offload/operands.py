@@ -14,8 +14,8 @@ from opshim._torch.arguments import accelerator_in, map_tensors
 from opshim._torch.dispatcher import Handler, Kernel
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
+from opshim._torch.strides import span_of
 from opshim.compat.offload.tensors import Host
-from opshim.devices.tensors import span
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -111,7 +111,7 @@ def _by_rank(host: Host, op: Op, rank_of: Callable[[Args], int]) -> Handler:
         if op in (aten.as_strided.default, aten._reshape_alias.default):
             # Strides count in memory, which a copy of the tensor would lay out anew.
             base, size, stride, *offset = args
-            run = base.as_strided((span(size, stride),), (1,), *offset)
+            run = base.as_strided((span_of(size, stride),), (1,), *offset)
             return host.run(aten.as_strided.default, (run, size, stride), {}, home, objection)
         return host.run(op, args, kwargs, home, objection)
 

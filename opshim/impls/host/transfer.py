@@ -10,6 +10,8 @@ import threading
 import torch
 from torch import Tensor
 
+from opshim._torch.strides import is_dense, span
+
 
 class _Meter(threading.local):
     #: Bytes that this thread has moved so far. The router reports the difference over a call.
@@ -17,23 +19,6 @@ class _Meter(threading.local):
 
 
 meter = _Meter()
-
-
-def span(tensor: Tensor) -> int:
-    """How many elements of storage lie between a tensor's first and last, both included."""
-    if not tensor.numel():
-        return 0
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the tensor covers its span exactly once, in any order of dimensions."""
-    expected = 1
-    for step, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if length != 1 and step != expected:
-            return False
-        expected *= length
-    return True
 
 
 def place_of(tensor: Tensor) -> tuple[object, ...]:

@@ -1,0 +1,46 @@
+"""How a tensor's sizes and strides lay it out in its storage."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from opshim._torch.modes import without_modes
+
+
+def span_of(size: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements of storage lie between the first and the last, both included."""
+    reach = 1
+    for length, step in zip(size, stride, strict=True):
+        if length <= 0 or step < 0:
+            if min(size) < 0 or min(stride) < 0:
+                raise RuntimeError(
+                    f"Trying to create tensor with negative dimension or stride: {list(size)}"
+                )
+            return 0
+        reach += (length - 1) * step
+    return reach
+
+
+def span(tensor: Tensor) -> int:
+    return span_of(tensor.shape, tensor.stride())
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor covers its span exactly once, in any order of dimensions."""
+    expected = 1
+    for step, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length != 1 and step != expected:
+            return not tensor.numel()
+        expected *= length
+    return True
+
+
+@lru_cache(maxsize=4096)
+def dense_strides(
+    size: tuple[int, ...], memory_format: torch.memory_format | None = None
+) -> tuple[int, ...]:
+    """The strides that torch gives a new tensor."""
+    with without_modes():
+        return torch.empty(size, device="meta", memory_format=memory_format).stride()
