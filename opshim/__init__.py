@@ -1,9 +1,11 @@
 """Make PyTorch models train on backends whose kernels are missing, fail or lie."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from opshim._base.errors import DeviceError, InputError, OpshimError, UnsupportedOpError
+from opshim._base.package import __version__ as __version__
 
 if TYPE_CHECKING:
     from opshim.devices.discovery import device
@@ -13,7 +15,8 @@ if TYPE_CHECKING:
     from opshim.session.auditing import audit
     from opshim.session.patching import Session, patch
 
-__version__ = "0.1.0"
+# Silent unless the program sets up logging.
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 __all__ = [
     "DeviceError",

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from opshim import __version__
 from opshim._base.errors import DeviceError, InputError
+from opshim._base.package import __version__
 
 COMMANDS = {
     "audit": "run a model or script for a few steps and name every gap",

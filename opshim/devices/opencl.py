@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import opshim
 from opshim._base.errors import Declined, DeviceError
+from opshim._base.package import __version__
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.ops import Op
 from opshim._torch.printing import format_on_host
@@ -25,7 +25,9 @@ DEVICE_TYPE = "opencl"
 _KEY = "PrivateUse1"
 
 _kernels = Kernels()
-_routers: list[Any] = []
+#: Serves a declined call, given its op, arguments, keywords and the reason.
+Fallback = Callable[[Op, tuple[Any, ...], dict[str, Any], str], Any]
+_fallbacks: list[Fallback] = []
 
 
 class EmbeddedSpace:
@@ -123,7 +125,7 @@ def open_device(index: int | None = None) -> torch.device:
             DEVICE_TYPE,
             DEVICE_TYPE,
             _KEY,
-            opshim.__version__,
+            __version__,
             native_route="opencl",
             name_device=lambda: opened.limits.name,
         )
@@ -131,10 +133,10 @@ def open_device(index: int | None = None) -> torch.device:
     return space.device
 
 
-def install(stack: ExitStack, router: Any) -> None:
-    """Hand the calls that a kernel declines to `router`, until `stack` closes."""
-    _routers.append(router)
-    stack.callback(_routers.pop)
+def install(stack: ExitStack, fallback: Fallback) -> None:
+    """Hand the calls that a kernel declines to `fallback`, until `stack` closes."""
+    _fallbacks.append(fallback)
+    stack.callback(_fallbacks.pop)
 
 
 def _native(op: Op, run: Kernel) -> Kernel:
@@ -150,11 +152,9 @@ def _native(op: Op, run: Kernel) -> Kernel:
 
 def _decline(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
     context.no_replay()
-    if not _routers:
+    if not _fallbacks:
         raise NotImplementedError(
             f"{op.name()} cannot run on the OpenCL device: {reason}. "
             "Under opshim.patch() another route serves it"
         )
-    from opshim.routing import Gap
-
-    return _routers[-1].serve(op, args, kwargs, Gap("failed", reason))
+    return _fallbacks[-1](op, args, kwargs, reason)

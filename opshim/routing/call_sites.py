@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-import opshim
+from opshim._base.package import FOLDER
 from opshim._torch.modes import MODULE_CALL, graph_task
 
 FORWARD, BACKWARD, OPTIMIZER = 1, 2, 4
@@ -112,7 +112,7 @@ def _frames() -> Iterator[FrameType]:
 
 @cache
 def _is_the_users(filename: str) -> bool:
-    ours = tuple(os.path.dirname(path) + os.sep for path in (opshim.__file__, torch.__file__))
+    ours = f"{FOLDER}{os.sep}", os.path.dirname(torch.__file__) + os.sep
     if filename.startswith((*ours, "<frozen")):
         return False
     return "site-packages" in filename or not filename.startswith(sysconfig.get_path("stdlib"))

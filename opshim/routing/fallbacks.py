@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opshim._torch.dispatcher import Kernel
-from opshim.routing.router import Args, Gap, Kwargs
+from opshim.routing.router import Args, Gap, Kwargs, traced
 from opshim.routing.state import state
 
 #: Torch's C++ fallback and a kernel's own `.cpu()` both pass through this op.
@@ -19,7 +19,7 @@ _FALLS_BACK = Gap("native", "the backend's own kernel falls back to the CPU")
 def notice(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
     """A handler for `COPY`. A copy to the CPU in the middle of another op is that op's doing."""
     result = native(*args, **kwargs)
-    call = state.call
+    call = traced.call
     # One number is how a kernel reads a size or a flag.
     if call is None or call.op is COPY or not result.is_cpu or result.numel() < 2:
         return result

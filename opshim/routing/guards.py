@@ -16,7 +16,8 @@ from opshim._torch.schema import describe
 from opshim.impls import custom, decompositions
 from opshim.impls.host import transfer
 from opshim.routing import speed
-from opshim.routing.router import Args, Gap, Kwargs, Router, inside_custom
+from opshim.routing.rescue import Rescuer
+from opshim.routing.router import Args, Gap, Kwargs, Router, inside_custom, traced
 from opshim.routing.state import claim_bytes, serving, state, unreported_bytes
 
 
@@ -39,11 +40,12 @@ def below_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: K
     if gap is not None:
         return router.serve(op, args, kwargs, gap)
     if speed.is_slow(router, op, args, kwargs):
-        return speed.outrun(router, op, native, args, kwargs)
-    if state.call is not None or state.serving:
+        return speed.serve_faster(router, op, native, args, kwargs)
+    if traced.call is not None or state.serving:
         return native(*args, **kwargs)
     # No mode is watching, and this op is known to be frail.
-    return router.rescuer.call(op, router.rescuer.history(op), native, args, kwargs)
+    rescuer = router.helper(Rescuer)
+    return rescuer.call(op, rescuer.history(op), native, args, kwargs)
 
 
 def above_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
@@ -52,7 +54,7 @@ def above_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: K
     if gap is not None:
         return serve_above_autograd(router, op, gap, args, kwargs)
     if speed.is_slow(router, op, args, kwargs):
-        return speed.outrun(router, op, native, args, kwargs)
+        return speed.serve_faster(router, op, native, args, kwargs)
     return native(*args, **kwargs)
 
 

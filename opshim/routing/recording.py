@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-import opshim
+from opshim._base.package import __version__
 from opshim._torch.modes import backward_node, graph_task, next_node_number
 from opshim._torch.ops import Op
 from opshim.backends.live import Backend
@@ -161,7 +161,7 @@ def _row(key: tuple[str, str, str], tally: Tally) -> Row:
 
 def environment() -> dict[str, str]:
     return {
-        "opshim": opshim.__version__,
+        "opshim": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",

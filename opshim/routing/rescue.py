@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.bounded import BoundedDict
 from opshim._base.errors import Declined, OpshimError, UnsupportedOpError
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel
@@ -18,7 +19,7 @@ from opshim.impls.host import cpu_kernels, transfer
 from opshim.routing.backup import Backup, at_risk
 from opshim.routing.failures import is_final, mark_final, message_of
 from opshim.routing.router import Args, Gap, Kwargs, Router
-from opshim.routing.signatures import Memory, as_given, kind_of, shapes_of, size_of
+from opshim.routing.signatures import as_given, kind_of, shapes_of, size_of
 from opshim.routing.state import claim_bytes, serving, unreported_bytes
 
 # Arguments that torch takes on the CPU beside device tensors.
@@ -35,9 +36,9 @@ class History:
         schema = describe(op)
         self.writes = bool(schema.written) and not schema.is_inplace_view
         #: The exact calls that an in-place kernel has passed, and that need no backup again.
-        self.proven: Memory[None] = Memory()
+        self.proven: BoundedDict[None] = BoundedDict()
         #: For each kind of call that raised: the smallest size that did, and the message.
-        self.failures: Memory[tuple[int, str]] = Memory()
+        self.failures: BoundedDict[tuple[int, str]] = BoundedDict()
 
 
 class Rescuer:

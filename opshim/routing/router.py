@@ -1,10 +1,11 @@
 """Serving a gap by the first route that works, and telling the recorder."""
 
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from opshim._base.errors import Declined
 from opshim._torch.dispatcher import CAN_REACH_OVERRIDDEN_KERNELS
@@ -20,14 +21,11 @@ from opshim.routing import contiguous, signatures, unserved
 from opshim.routing.candidates import Candidate, candidates
 from opshim.routing.failures import mark_final
 from opshim.routing.options import Options
-from opshim.routing.recording import Recorder
+from opshim.routing.recording import Recorder, Tally
 from opshim.routing.state import MOVING_DATA, claim_bytes, state, unreported_bytes
 from opshim.routing.trial import Planner
 
-if TYPE_CHECKING:
-    from opshim.routing.rescue import Rescuer
-    from opshim.routing.verify import Verifier
-
+T = TypeVar("T")
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _MOST_FAULTS_OF_AN_OP = 16
@@ -51,6 +49,25 @@ class Gap:
 FOR_SPEED = Gap("native", schema.FOR_SPEED)
 
 
+class TracedCall:
+    """An op that the model called, for as long as it runs."""
+
+    __slots__ = ("gaps", "op", "router")
+
+    def __init__(self, op: Op, router: "Router") -> None:
+        self.op = op
+        self.router = router
+        #: The op and route of each gap that was reported on the way.
+        self.gaps: tuple[tuple[Op, str], ...] = ()
+
+
+class _Traced(threading.local):
+    call: TracedCall | None = None
+
+
+traced = _Traced()
+
+
 class _NoRoute(Exception):
     def __init__(self, refusals: dict[str, str]) -> None:
         self.refusals = refusals
@@ -65,27 +82,24 @@ class Router:
         self.recorder = Recorder(backend)
         known = backend.profile.faults if backend.profile and options.faults else ()
         self.rules = _rules((*known, *options.added_faults), backend.version)
-        slow = backend.profile.slow if backend.profile and _may_outrun(backend, options) else ()
+        slow = backend.profile.slow if backend.profile and _may_be_faster(backend, options) else ()
         self.slow = _rules(slow, backend.version)
         self._slow_names = {op.name() for op in self.slow}
         self._candidates: dict[tuple[Op, str | None], list[Candidate]] = {}
         self._planner = Planner()
+        self._helpers: dict[object, Any] = {}
 
     def count_afresh(self) -> None:
         """Start on a new recorder, and keep what has been learned about the backend."""
         self.recorder = Recorder(self.backend)
 
-    @cached_property
-    def rescuer(self) -> "Rescuer":
-        from opshim.routing.rescue import Rescuer
+    def helper(self, kind: Callable[["Router"], T]) -> T:
+        """This router's one instance of a class that is built on it, such as its `Rescuer`."""
+        return self._helpers.get(kind) or self._helpers.setdefault(kind, kind(self))
 
-        return Rescuer(self)
-
-    @cached_property
-    def verifier(self) -> "Verifier":
-        from opshim.routing.verify import Verifier
-
-        return Verifier(self)
+    def native_tally(self, op: Op) -> Tally:
+        """The row of the backend's own kernel, for tracing to count in without a call."""
+        return self.recorder.tally(op, "native", self.backend.native_route)
 
     def forced_route(self, op: Op) -> str | None:
         """The route that `force=` gives this call. The steps of that route itself are exempt."""
@@ -137,7 +151,7 @@ class Router:
         copied: int,
         calls: int = 1,
     ) -> None:
-        call = state.call
+        call = traced.call
         if call is not None and len(call.gaps) < 64:
             call.gaps += ((op, route),)
         named: Op | str
@@ -224,7 +238,7 @@ class Router:
         raise _NoRoute(refusals)
 
 
-def _may_outrun(backend: Backend, options: Options) -> bool:
+def _may_be_faster(backend: Backend, options: Options) -> bool:
     # On older releases a guard above autograd could not hand small calls back to the backend.
     possible = CAN_REACH_OVERRIDDEN_KERNELS and opencl.shares_buffers(backend)
     return possible and options.faults and "opencl" in options.routes

@@ -1,7 +1,7 @@
 """What makes two calls of an op alike, as a key to remember them by and as text for people."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,20 +9,8 @@ from torch import Tensor
 from opshim._torch.arguments import tensors_in
 from opshim.backends.faults import dtype_name
 
-V = TypeVar("V")
-
 _BY_VALUE = frozenset({bool, int, str, torch.dtype, torch.memory_format, torch.layout})
-_MOST_REMEMBERED = 8192
 _MOST_SHOWN = 6
-
-
-class Memory(dict[Hashable, V], Generic[V]):
-    """A dict that forgets when it is full, so that a run with endless shapes stays flat."""
-
-    def remember(self, key: Hashable, value: V) -> None:
-        if len(self) >= _MOST_REMEMBERED:
-            self.clear()
-        self[key] = value
 
 
 def kind_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

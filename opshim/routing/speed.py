@@ -27,7 +27,7 @@ def is_slow(router: Router, op: Op, args: Args, kwargs: Kwargs) -> bool:
     return False
 
 
-def outrun(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+def serve_faster(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
     """Serve a slow call by opshim's kernels. Whatever they decline is still the backend's."""
     way, function = _way(op, router.backend)
     if function is None or (way == "decomposition" and way not in router.options.routes):

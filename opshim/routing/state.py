@@ -3,38 +3,31 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import NoReturn
 
+from opshim._base.errors import Declined
 from opshim._torch.ops import Op
 from opshim.impls.host.transfer import meter
-
-if TYPE_CHECKING:
-    from opshim.routing.router import Router
-    from opshim.routing.trial import Trial
-
 
 #: What `serving` names while opshim copies tensors for itself.
 MOVING_DATA = ("cpu", "check", "backup")
 
 
-class TracedCall:
-    """An op that the model called, for as long as it runs."""
+class Trial:
+    """A run of a decomposition that must not leave the device."""
 
-    __slots__ = ("gaps", "op", "router")
+    #: Why the trial failed. It is kept here as well as raised, since a kernel may swallow errors.
+    obstacle = ""
 
-    def __init__(self, op: Op, router: "Router") -> None:
-        self.op = op
-        self.router = router
-        #: The op and route of each gap that was reported on the way.
-        self.gaps: tuple[tuple[Op, str], ...] = ()
+    def fail(self, obstacle: str) -> NoReturn:
+        self.obstacle = self.obstacle or obstacle
+        raise Declined(obstacle)
 
 
 class _State(threading.local):
-    call: TracedCall | None = None
     #: The op and route of each gap that is being served, outermost first.
     serving: tuple[tuple[Op, str], ...] = ()
-    #: Set while a decomposition must not leave the device.
-    trial: "Trial | None" = None
+    trial: Trial | None = None
     #: Bytes of `transfer.meter` that some row already holds.
     reported_bytes = 0
 

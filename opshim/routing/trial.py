@@ -5,26 +5,17 @@ composites and faults. Running it finds all that out, and a trial that succeeds 
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from opshim._base.bounded import BoundedDict
 from opshim._base.errors import Declined
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.routing.backup import Backup, at_risk
 from opshim.routing.failures import is_final, mark_final, message_of
-from opshim.routing.signatures import Memory
-from opshim.routing.state import state
-
-
-class Trial:
-    #: Why the trial failed. It is kept here as well as raised, since a kernel may swallow errors.
-    obstacle = ""
-
-    def fail(self, obstacle: str) -> NoReturn:
-        self.obstacle = self.obstacle or obstacle
-        raise Declined(obstacle)
+from opshim.routing.state import Trial, state
 
 
 class Planner:
@@ -32,7 +23,7 @@ class Planner:
 
     def __init__(self) -> None:
         #: For each function and kind of call: its obstacle, or "" if it stays on the device.
-        self._verdicts: Memory[str] = Memory()
+        self._verdicts: BoundedDict[str] = BoundedDict()
 
     def run(
         self,

@@ -3,7 +3,7 @@
 import threading
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -43,13 +43,13 @@ class _Interception:
         for name in backend.missing():
             self._fill(name)
         mode_faults.correct_on(self._kernels, backend.key)
-        router = cast(Router, scopes.CurrentRouter(backend))
+        router = scopes.current_router(backend)
         compat.install(stack, router)
         collectives.install(stack, router)
         if backend.native_route == "opencl":
             from opshim.devices import opencl
 
-            opencl.install(stack, router)
+            opencl.install(stack, partial(_serve_declined, router))
 
     def remove(self) -> None:
         self._stack.close()
@@ -60,17 +60,19 @@ class _Interception:
             self._guard(op)
         for name in (*router.options.force, *custom.names()):
             for op in overloads(name):
-                self.meet(op)
+                self.add_op(op)
         if router.options.trace and not self._watching_copies and not self.backend.is_embedded:
             self._watching_copies = True
             self._kernels.intercept(fallbacks.COPY, self.backend.key, fallbacks.notice)
         # No mode sees a kernel on the Autograd key, so it is the verifier that rescues it.
         unseen = self.backend.autograd_kernels() and self.backend.native_route == "native"
         if not self._verifying and (router.options.verify or (router.options.trace and unseen)):
-            self._verifying = True
-            router.verifier.install(self._stack)
+            from opshim.routing.verify import verifier
 
-    def meet(self, op: Op) -> None:
+            self._verifying = True
+            verifier.install(self._stack, scopes.current_router(self.backend))
+
+    def add_op(self, op: Op) -> None:
         """Take in an op that the user named, or whose library was loaded inside the block."""
         backend, name = self.backend, op.name()
         if name not in backend.filled and backend.is_missing(op):
@@ -82,7 +84,7 @@ class _Interception:
                 self._fill(name)
             else:
                 return  # It is only defined so far. A stand-in would hide the composite to come.
-        if any(scope.options.forced_route(op) for scope in scopes.everyones):
+        if any(scope.options.forced_route(op) for scope in scopes.of_all_threads):
             self._guard(op)
 
     def _fill(self, name: str) -> None:
@@ -122,24 +124,28 @@ class _Interception:
             self._kernels.intercept(op, backend.key, partial(handler, guards.below_autograd))
 
 
+def _serve_declined(router: Router, op: Op, args: Any, kwargs: Any, reason: str) -> Any:
+    return router.serve(op, args, kwargs, Gap("failed", reason))
+
+
 def synchronise() -> None:
     """Make the dispatcher match the open patches and the backends that are present."""
     global _watchers
     with lock:
-        wanted = live.present() if scopes.everyones else []
+        wanted = live.present() if scopes.of_all_threads else []
         # A backend's wrappers enclose those of the one before, so they come off newest first.
         while any(known not in wanted for known in _installed):
             _installed.popitem()[1].remove()
-        if not scopes.everyones and _watchers is not None:
+        if not scopes.of_all_threads and _watchers is not None:
             watchers, _watchers = _watchers, None
             watchers.close()
-        elif scopes.everyones and _watchers is None:
+        elif scopes.of_all_threads and _watchers is None:
             _watchers = _start_watching()
         for backend in wanted:
             if backend not in _installed:
                 _installed[backend] = _Interception(backend)
                 _installed[backend].install()
-            for scope in scopes.everyones:
+            for scope in scopes.of_all_threads:
                 _installed[backend].serve(scope.router(backend))
 
 
@@ -152,17 +158,17 @@ def backend_for(device: torch.device) -> live.Backend | None:
     return next((b for b in list(_installed) if b.device_type == device.type), None)
 
 
-def _meet(op: Op) -> None:
+def _add_op(op: Op) -> None:
     with lock:
         for interception in list(_installed.values()):
-            interception.meet(op)
+            interception.add_op(op)
 
 
 def _start_watching() -> ExitStack:
     stack = ExitStack()
     live.listeners.append(synchronise)
     stack.callback(live.listeners.remove, synchronise)
-    stack.enter_context(watch_new_ops(_meet))
+    stack.enter_context(watch_new_ops(_add_op))
     modules = [module for module, _ in live.PACKAGES.values()]
     stack.enter_context(watch_imports(modules, live.notify))
     call_sites.follow_optimizers(stack)

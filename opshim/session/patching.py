@@ -28,23 +28,23 @@ from opshim.session.tracing import Tracer
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Stay(NamedTuple):
+class _Block(NamedTuple):
     session: "Session"
     traced: bool
     undo: ExitStack
 
 
 class _Thread:
-    """One thread's open stays. They share its tracer, and need not end in order."""
+    """One thread's open blocks. They share its tracer, and need not end in order."""
 
     def __init__(self) -> None:
-        self.stays: list[_Stay] = []
+        self.blocks: list[_Block] = []
         self.tracer: Tracer | None = None
         self._tracing = ExitStack()
 
     def settle(self) -> None:
-        """Start or stop tracing, as the stays require. Only the thread itself can."""
-        if not any(stay.traced for stay in self.stays):
+        """Start or stop tracing, as the blocks require. Only the thread itself can."""
+        if not any(block.traced for block in self.blocks):
             self.tracer = None
             self._tracing.close()
         elif self.tracer is None:
@@ -71,12 +71,12 @@ class Session:
         self._path = None if isinstance(report, bool) else path_for_rank(os.path.abspath(report))
         self._finished: dict[live.Backend, Recorder] = {}
         self._open: dict[scopes.Scope, float] = {}
-        #: The thread of each open stay.
+        #: The thread of each open block.
         self._threads: list[_Thread] = []
         self._closed: scopes.Scope | None = None
         self._seconds = 0.0
         self._error: str | None = None
-        #: How each stay was verified, which an enclosing patch has a say in.
+        #: How each block was verified, which an enclosing patch has a say in.
         self._verified: set[options.Verify] = set()
         self._printed: set[tuple[str, str, str]] = set()
 
@@ -132,7 +132,7 @@ class Session:
             check_writable(self._path)  # Now, and not after hours of training.
         thread, undo = _local.thread, ExitStack()
         scope = undo.enter_context(self._scope(thread))
-        thread.stays.append(_Stay(self, scope.options.trace, undo))
+        thread.blocks.append(_Block(self, scope.options.trace, undo))
         self._threads.append(thread)
         thread.settle()
         return self
@@ -146,18 +146,18 @@ class Session:
         # A generator may end on another thread than it began on.
         thread = _local.thread if _local.thread in self._threads else self._threads[-1]
         self._threads.remove(thread)
-        stays = thread.stays
-        stay = next(stay for stay in reversed(stays) if stay.session is self)
-        stays.remove(stay)
-        with stay.undo:
+        blocks = thread.blocks
+        block = next(block for block in reversed(blocks) if block.session is self)
+        blocks.remove(block)
+        with block.undo:
             _local.thread.settle()
-            if thread.tracer is not None and not stays:
+            if thread.tracer is not None and not blocks:
                 thread.tracer.release()  # It stays on the other thread, with nothing to trace.
         failed = isinstance(error, Exception)
         self._error = f"{type(error).__name__}: {message_of(error)}" if failed and error else None
         if self._path is not None:
             self._save(self._path, quietly=error is not None)
-        elif self._prints and not any(stay.session._prints for stay in stays):
+        elif self._prints and not any(block.session._prints for block in blocks):
             self._print()
 
     @contextmanager
@@ -230,8 +230,8 @@ class Session:
 def _leave_open_blocks() -> None:
     """End a patch that was entered for good, so that it reports, and before torch shuts down."""
     thread = _local.thread
-    while thread.stays:
-        thread.stays[-1].session.__exit__(None, None, None)
+    while thread.blocks:
+        thread.blocks[-1].session.__exit__(None, None, None)
     thread.settle()
 
 

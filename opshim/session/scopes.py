@@ -1,17 +1,17 @@
 """The open patches, and which of them a call belongs to."""
 
 import threading
-from typing import Any
+from typing import Any, cast
 
 from opshim.backends.live import Backend
 from opshim.routing import Router
 from opshim.routing.options import Options
 from opshim.routing.recording import Recorder
-from opshim.routing.state import state
+from opshim.routing.router import traced
 
 
 class Scope:
-    """One stay inside `with patch():`."""
+    """One open `with patch():` block."""
 
     def __init__(self, options: Options, parent: "Scope | None") -> None:
         self.options: Options = options if parent is None else options.inside(parent.options)
@@ -36,23 +36,23 @@ class Scope:
         return own + [recorder for child in list(self.children) for recorder in child.recorders()]
 
 
-class _Mine(threading.local):
+class _ThreadScopes(threading.local):
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
 
 
-_mine = _Mine()
+_thread = _ThreadScopes()
 #: Every thread's open scopes, oldest first.
-everyones: list[Scope] = []
+of_all_threads: list[Scope] = []
 
 
 def of_this_thread() -> list[Scope]:
-    return _mine.scopes
+    return _thread.scopes
 
 
 def innermost() -> Scope | None:
     """This thread's innermost scope. A thread that opened none follows the newest of all."""
-    scopes = _mine.scopes or everyones[-1:]
+    scopes = _thread.scopes or of_all_threads[-1:]
     return scopes[-1] if scopes else None
 
 
@@ -62,14 +62,14 @@ def open_scope(options: Options, earlier: Scope | None) -> Scope:
         scope.resume(earlier)
     if scope.parent is not None:
         scope.parent.children.append(scope)
-    _mine.scopes.append(scope)
-    everyones.append(scope)
+    _thread.scopes.append(scope)
+    of_all_threads.append(scope)
     return scope
 
 
 def close_scope(scope: Scope, mine: list[Scope]) -> None:
     mine.remove(scope)
-    everyones.remove(scope)
+    of_all_threads.remove(scope)
     if scope.parent is not None:
         for recorder in scope.recorders():
             scope.parent.router(recorder.backend).recorder.absorb(recorder)
@@ -79,7 +79,7 @@ def close_scope(scope: Scope, mine: list[Scope]) -> None:
 
 
 def router_for(backend: Backend) -> Router:
-    call = state.call
+    call = traced.call
     # Backward has a thread of its own, where only the mode knows whose graph is running.
     if call is not None and call.router.backend is backend:
         return call.router
@@ -87,9 +87,12 @@ def router_for(backend: Backend) -> Router:
     return (innermost() or Scope(Options(), None)).router(backend)
 
 
-class CurrentRouter:
+def current_router(backend: Backend) -> Router:
     """Stands for whichever router is the current one, in hooks that outlast a nested patch."""
+    return cast(Router, _CurrentRouter(backend))
 
+
+class _CurrentRouter:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 

@@ -14,7 +14,8 @@ from opshim._torch.schema import describe
 from opshim.routing import Router
 from opshim.routing.call_sites import with_phase
 from opshim.routing.recording import LOCATED_CALLS
-from opshim.routing.state import TracedCall, state
+from opshim.routing.rescue import Rescuer
+from opshim.routing.router import TracedCall, traced
 from opshim.session import interception
 from opshim.session.scopes import Scope
 
@@ -22,14 +23,18 @@ from opshim.session.scopes import Scope
 class _Watch:
     """All that the mode needs for one op on one device, so that a call costs one look-up."""
 
-    __slots__ = ("history", "looks", "parts", "rescue", "router", "tally", "verify")
+    __slots__ = ("looks", "parts", "rescue", "router", "tally", "verify")
 
     def __init__(self, op: Op, router: Router) -> None:
         self.router = router
-        self.tally = router.recorder.tally(op, "native", router.backend.native_route)
-        self.history = router.rescuer.history(op)
-        self.rescue = partial(router.rescuer.call, op, self.history, direct(op))
-        self.verify = router.verifier.call if router.options.verify else None
+        self.tally = router.native_tally(op)
+        rescuer = router.helper(Rescuer)
+        self.rescue = partial(rescuer.call, op, rescuer.history(op), direct(op))
+        self.verify = None
+        if router.options.verify:
+            from opshim.routing.verify.verifier import Verifier
+
+            self.verify = router.helper(Verifier).call
         self.looks = LOCATED_CALLS
         # In inference mode `reshape`, `to` and the like arrive whole. They count as views, which
         # are neither rescued nor verified, yet they may copy. So their parts are traced instead.
@@ -91,15 +96,15 @@ class Tracer(Mode):
             watch.looks -= 1
             watch.router.recorder.locate_node()
 
-        outer = state.call
-        call = state.call = TracedCall(op, watch.router)
+        outer = traced.call
+        call = traced.call = TracedCall(op, watch.router)
         try:
             if watch.verify is None:
                 result = watch.rescue(args, kwargs)
             else:
                 result = watch.verify(op, args, kwargs, watch.run)
         finally:
-            state.call = outer
+            traced.call = outer
         if not call.gaps:
             tally = watch.tally
             tally.calls += 1

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import opshim
 from benchmarks import workloads
 from opshim.impls import decompositions
+from opshim.routing.verify.verifier import Verifier
 from tests.support import rows
 from tests.verifying import (
     assert_open_results_raise_no_alarm,
@@ -301,7 +302,7 @@ def test_the_workloads_raise_no_alarm(device, name):
 
 
 def test_what_is_remembered_does_not_grow_with_the_shapes(device, plant, monkeypatch):
-    monkeypatch.setattr("opshim.routing.signatures._MOST_REMEMBERED", 50)
+    monkeypatch.setattr("opshim._base.bounded._MOST_REMEMBERED", 50)
     plant("aten::tanh", torch.sin)
     with verified() as session:
         sizes = []
@@ -312,7 +313,7 @@ def test_what_is_remembered_does_not_grow_with_the_shapes(device, plant, monkeyp
                 ).tanh()
             sizes.append(len(session.report.to_json()))
         router = opshim.session.scopes.router_for(opshim.backends.live.backend_of(device))
-        assert len(router.verifier._findings._checks_left) <= 50
+        assert len(router.helper(Verifier)._findings._checks_left) <= 50
     assert sizes[1] < sizes[0] * 1.02
 
 

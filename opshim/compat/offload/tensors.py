@@ -20,8 +20,8 @@ from opshim._torch.identity import is_inside_a_mode, without_subclasses
 from opshim._torch.layouts import memory_ids
 from opshim._torch.temporaries import is_temporary, references
 from opshim.compat.offload.calls import Call
-from opshim.compat.offload.limits import Limits
 from opshim.compat.offload.mirrors import Mirror, mirrors_of
+from opshim.routing.limits import Limits
 from opshim.routing.state import state
 
 _CPU = torch.device("cpu")

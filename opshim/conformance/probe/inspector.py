@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.bounded import BoundedDict
 from opshim._base.errors import Declined
 from opshim._torch.arguments import map_tensors, tensors_in
 from opshim._torch.dispatcher import Kernel, Kernels
@@ -32,7 +33,6 @@ from opshim.conformance.probe.induction import ENDS_THE_PROCESS
 from opshim.impls import structural
 from opshim.impls.host import roundtrip
 from opshim.routing.failures import message_of
-from opshim.routing.signatures import Memory
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -132,7 +132,7 @@ class Log:
     """The calls that were tried, shared by the threads of forward and backward."""
 
     def __init__(self, announce: Callable[[dict[str, Any] | None], None]) -> None:
-        self.statuses: Memory[str] = Memory()
+        self.statuses: BoundedDict[str] = BoundedDict()
         self._announce = announce
         self._counts: Counter[tuple[str, frozenset[Any], str]] = Counter()
         self._reasons: dict[tuple[str, frozenset[Any], str], str] = {}

@@ -7,12 +7,11 @@ import os
 import platform
 import time
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import opshim
+from opshim._base.package import FOLDER, __version__
 from opshim.backends.drivers import driver_of
 from opshim.routing import Router
 
@@ -32,7 +31,7 @@ def setup_of(router: Router, index: int) -> str:
     parts = (
         (backend.name, backend.version, backend.emulated, backend.device_name, driver),
         sorted(name for name in backend.kernels() if name.startswith("aten::")),
-        (str(torch.__version__), torch.version.git_version, opshim.__version__, _source_digest()),
+        (str(torch.__version__), torch.version.git_version, __version__, _source_digest()),
         (sorted(options.routes), sorted(options.force.items()), options.float64, options.faults),
         sorted({repr(rule) for found in rules for rule, _ in found}),
         sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
@@ -44,7 +43,7 @@ def setup_of(router: Router, index: int) -> str:
 def _source_digest() -> str:
     """An installation from a checkout changes its routes without changing its version."""
     digest = hashlib.sha256()
-    for path in sorted(Path(opshim.__file__).parent.rglob("*")):
+    for path in sorted(FOLDER.rglob("*")):
         if path.suffix in (".py", ".cl") and path.is_file():
             digest.update(path.read_bytes())
     return digest.hexdigest()

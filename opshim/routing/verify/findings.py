@@ -6,10 +6,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from opshim._base.bounded import BoundedDict
 from opshim._torch.ops import Op
 from opshim.backends.faults import matches
 from opshim.backends.rules import Fault, exact_name
-from opshim.routing.signatures import Memory
 from opshim.routing.verify.verdicts import Verdicts
 
 # A signature whose results were all zeros is checked again, up to this many times in all.
@@ -26,8 +26,8 @@ class Findings:
 
     def __init__(self, verdicts: Verdicts | None = None) -> None:
         self.verdicts = verdicts
-        self._checks_left: Memory[int] = Memory()
-        self._calls: Memory[int] = Memory()
+        self._checks_left: BoundedDict[int] = BoundedDict()
+        self._calls: BoundedDict[int] = BoundedDict()
         #: By the op's name as a rule spells it.
         self._faults: dict[str, list[Fault]] = {}
         for fault in verdicts.faults if verdicts else ():

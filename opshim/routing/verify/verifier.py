@@ -17,23 +17,22 @@ from opshim._torch.modes import without_autograd_or_autocast, without_modes, wit
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim.backends.faults import fault_from_call
-from opshim.backends.live import Backend
 from opshim.backends.rules import Condition, Fault
 from opshim.compare.gradients import GradientReference, rehearse
 from opshim.compare.reference import Reference, is_checkable
 from opshim.compare.signatures import kind, signature
-from opshim.compat.offload.limits import Limits
 from opshim.impls import opencl
 from opshim.routing import Gap, Router, guards, speed
 from opshim.routing.failures import is_final, message_of
+from opshim.routing.limits import Limits
 from opshim.routing.reproduction import reproduce
-from opshim.routing.router import Args, Kwargs
+from opshim.routing.rescue import Rescuer
+from opshim.routing.router import Args, Kwargs, TracedCall, traced
 from opshim.routing.signatures import kind_of
-from opshim.routing.state import TracedCall, claim_bytes, state, unreported_bytes
+from opshim.routing.state import claim_bytes, state, unreported_bytes
 from opshim.routing.verify.circumstances import setup_of, switches
 from opshim.routing.verify.findings import Findings
 from opshim.routing.verify.verdicts import Verdicts
-from opshim.session import scopes
 
 _META = torch.device("meta")
 
@@ -129,9 +128,9 @@ class Verifier:
 
     def _will_recur(self, op: Op, route: str | None) -> bool:
         """Whether a later run of the same setup is sure to serve such a call in the same way."""
-        router, backend, call = self._router, self._router.backend, state.call
+        router, backend, call = self._router, self._router.backend, traced.call
         assert call is not None
-        if call.gaps and router.rescuer.history(op).failures:
+        if call.gaps and router.helper(Rescuer).history(op).failures:
             return False  # The kernel raised, but may take the call at another size.
         if backend.native_route == "opencl" or opencl.shares_buffers(backend):
             return all(taken != "custom" for _, taken in call.gaps)
@@ -153,7 +152,7 @@ class Verifier:
         self, op: Op, args: Args, kwargs: Kwargs, run: Kernel, fault: Fault | None
     ) -> tuple[Any, str | None]:
         """The result, and the route that served the op if its usual kernel did not."""
-        call = state.call
+        call = traced.call
         assert call is not None
         before, backend = len(call.gaps), self._router.backend
         if fault is None:
@@ -167,17 +166,6 @@ class Verifier:
             return result, "custom"
         own = [route for other, route in gaps if other in (op, backend.kernel_of(op))]
         return result, own[-1] if own else None
-
-    def install(self, stack: ExitStack) -> None:
-        """Stand in front of the kernels on the backend's Autograd key, which no mode sees.
-
-        Any traced patch rescues those that raise. Only a verified one compares their values.
-        """
-        backend, kernels = self._router.backend, Kernels()
-        stack.callback(kernels.remove)
-        for op in map(lookup, backend.autograd_kernels()):
-            if op is not None and is_checkable(op):
-                kernels.intercept_above_autograd(op, backend.key, partial(_enter, backend, op))
 
     def call_above_autograd(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         router = self._router
@@ -209,12 +197,12 @@ class Verifier:
                     status, backend = fault.status, router.backend
                     tally.reproduction = reproduce(op, args, kwargs, backend, status, backward=True)
             return result
-        outer, state.call = state.call, TracedCall(op, router)
+        outer, traced.call = traced.call, TracedCall(op, router)
         try:
             with without_modes():
                 return self.call(op, args, kwargs, native)
         finally:
-            state.call = outer
+            traced.call = outer
 
     def _check_with_gradients(
         self, op: Op, native: Kernel, args: Args, kwargs: Kwargs
@@ -269,22 +257,33 @@ class Verifier:
     @contextmanager
     def _own_work(self, op: Op) -> Iterator[None]:
         """Keep a check's ops out of the report, and count its copies apart from the model's."""
-        before, outer, call = unreported_bytes(), state.serving, state.call
-        state.serving, state.call = (*outer, (op, "check")), TracedCall(op, self._router)
+        before, outer, call = unreported_bytes(), state.serving, traced.call
+        state.serving, traced.call = (*outer, (op, "check")), TracedCall(op, self._router)
         try:
             with without_modes(), without_torch_function():
                 yield
         finally:
-            state.serving, state.call = outer, call
+            state.serving, traced.call = outer, call
             copied = claim_bytes(before)
             self._router.recorder.checked_bytes += copied
 
 
-def _enter(backend: Backend, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
-    router = scopes.router_for(backend)
+def install(stack: ExitStack, router: Router) -> None:
+    """Stand in front of the kernels on the backend's Autograd key, which no mode sees.
+
+    Any traced patch rescues those that raise. Only a verified one compares their values.
+    """
+    backend, kernels = router.backend, Kernels()
+    stack.callback(kernels.remove)
+    for op in map(lookup, backend.autograd_kernels()):
+        if op is not None and is_checkable(op):
+            kernels.intercept_above_autograd(op, backend.key, partial(_enter, router, op))
+
+
+def _enter(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
     if not (router.options.trace or router.options.verify) or state.serving:
         return native(*args, **kwargs)
-    return router.verifier.call_above_autograd(op, native, args, kwargs)
+    return router.helper(Verifier).call_above_autograd(op, native, args, kwargs)
 
 
 def _is_meta(args: Args, kwargs: Kwargs) -> bool:

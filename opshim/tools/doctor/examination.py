@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from opshim import __version__
+from opshim._base.package import __version__
 from opshim.report.text import clip, one_line
 from opshim.script.supervisor import describe_exit
 

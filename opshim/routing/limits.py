@@ -11,10 +11,11 @@ from opshim._torch.layouts import holds_sparse_tensors
 from opshim.backends import directml
 from opshim.backends.faults import dtype_name
 from opshim.backends.live import Backend
+from opshim.routing.router import Router
 
 
 class Limits:
-    def __init__(self, router: Any) -> None:
+    def __init__(self, router: Router) -> None:
         self._router = router
         backend = router.backend
         profile = backend.profile
