@@ -29,7 +29,8 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, list):
         return [map_tensors(change, item) for item in value]
     if isinstance(value, tuple):
-        return tuple([map_tensors(change, item) for item in value])
+        items = [map_tensors(change, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if isinstance(value, dict):
         return {name: map_tensors(change, item) for name, item in value.items()}
     return value
@@ -37,7 +38,11 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 def written_tensors(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     schema = describe(op)
-    return tensors_in([schema.get(name, args, kwargs) for name in schema.written])
+    names: Sequence[str] = schema.written
+    if names and "training" in schema.names and not schema.get("training", args, kwargs):
+        # Batch norm leaves its running statistics alone when it is not training.
+        names = [name for name in names if not name.startswith("running_")]
+    return tensors_in([schema.get(name, args, kwargs) for name in names])
 
 
 def accelerator_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device | None:

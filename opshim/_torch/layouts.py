@@ -29,8 +29,8 @@ def holds_nested_tensors(key: str) -> bool:
 
 
 def memory_ids(tensor: Tensor) -> set[int]:
-    """The memory that a view of a CPU tensor can share."""
-    if has_storage(tensor):
+    """The memory that a view of this tensor can share."""
+    if has_storage(tensor) or not (tensor.is_cpu or tensor.is_sparse):
         return {memory_id(tensor)}
     tensor = tensor.detach()
     if tensor.layout is torch.sparse_coo:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from opshim._base.patches import around
-from opshim._torch.arguments import has_storage, map_tensors, tensors_in
+from opshim._torch.arguments import has_storage, tensors_in
 from opshim._torch.dispatcher import Kernel, Kernels, has_fallback, has_kernel
 from opshim._torch.modes import without_modes, without_torch_function
 from opshim._torch.ops import Op
 from opshim.impls.host import transfer
+from opshim.impls.host.call import HostCall
 from opshim.routing import Gap, Router
 
 _GAP = Gap("missing", "the device has no collectives, so gloo carries a copy on the host")
@@ -114,22 +115,29 @@ def _is_receive(op: Op) -> bool:
 
 
 def _staged(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run a collective on host copies. Each one's first argument is what it writes to."""
+    """Run a collective on host copies. Each writes its first argument, which no schema marks."""
     from opshim._torch.collectives import finished_work, unboxed, work_then
 
     targets, *rest = args
     is_barrier = op.name() == "c10d::barrier"
     has_own_input = isinstance(rest[0], (Tensor, list))
     is_read = not (has_own_input or is_barrier or _is_receive(op))
-    hosts = map_tensors(_copy_on_host if is_read else _blank_on_host, targets)
-    result = op(hosts, *map_tensors(_copy_on_host, rest), **kwargs)
+    written = tensors_in([targets])
+    read = set(map(id, tensors_in(args if is_read else rest)))
+
+    def fetch(tensor: Tensor) -> Tensor:
+        if id(tensor) in read:
+            return transfer.to_host(tensor).contiguous()
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+    call = HostCall(args, kwargs, fetch)
+    result = call.run(op)
     if is_barrier or op.name() == "c10d::send":
         return result
 
     def write_back() -> None:
         with without_modes(), without_torch_function(), torch.no_grad():
-            for target, host in zip(tensors_in([targets]), tensors_in([hosts]), strict=True):
-                transfer.write_back(target, host)
+            call.write_back(written, transfer.write_back)
 
     has_tensors = isinstance(result, tuple)
     work = unboxed(result[-1] if has_tensors else result)
@@ -139,13 +147,5 @@ def _staged(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if work is not None:
         work.wait()
     write_back()
-    done = finished_work(tensors_in([targets]))
+    done = finished_work(written)
     return (targets, done) if has_tensors else done
-
-
-def _copy_on_host(tensor: Tensor) -> Tensor:
-    return transfer.to_host(tensor).contiguous()
-
-
-def _blank_on_host(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

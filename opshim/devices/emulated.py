@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined, InputError
-from opshim._torch.arguments import map_tensors, with_tensors_for_numbers
+from opshim._torch.arguments import with_tensors_for_numbers, written_tensors
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.modes import without_autograd_or_autocast, without_modes
 from opshim._torch.ops import Op, lookup, overloads, qualified, watch_new_ops
@@ -22,7 +22,8 @@ from opshim.backends.names import require_op
 from opshim.backends.profile import Fault, Profile, load_profile
 from opshim.devices import skeleton
 from opshim.devices.tensors import Tensors, block_of
-from opshim.impls.host import cpu_kernels
+from opshim.impls.host import cpu_kernels, differentiable
+from opshim.impls.host.call import HostCall
 
 DEVICE_TYPE = "emulated"
 _KEY = "PrivateUse1"
@@ -110,7 +111,7 @@ def _install(profile: Profile, tensors: Tensors) -> None:
             _kernels.register(name, _KEY, _host_kernel(op, tensors))
     for name in profile.autograd_kernels:
         if (op := lookup(name)) is not None and not describe(op).is_view:
-            _kernels.register(name, "Autograd" + _KEY, _autograd_kernel(op, tensors.device))
+            _kernels.register(name, "Autograd" + _KEY, _autograd_kernel(op))
     for op, faults in rules.items():
         if has_kernel(op.name(), _KEY) and op.name() not in basics:
             _kernels.override(op.name(), _KEY, _faulty(op, faults, _host_kernel(op, tensors)))
@@ -145,11 +146,10 @@ def _faulty(op: Op, faults: list[Fault], kernel: Kernel) -> Kernel:
     return faulty
 
 
-def _autograd_kernel(op: Op, device: torch.device) -> Kernel:
+def _autograd_kernel(op: Op) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with without_modes():
-            host_args, host_kwargs = map_tensors(Tensor.cpu, (args, kwargs))
-            return map_tensors(lambda host: host.to(device), op(*host_args, **host_kwargs))
+            return differentiable.run(op, args, kwargs)
 
     return kernel
 
@@ -170,54 +170,38 @@ def _host_kernel(op: Op, tensors: Tensors) -> Kernel:
         made = tensor_over(held, host.dtype, offset, host.shape, host.stride())
         return copy_lazy_bits(host, made)
 
+    def fetch(tensor: Tensor) -> Tensor:
+        if strict and tensor.is_cpu and tensor.dim():
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two "
+                f"devices, {tensors.device} and cpu!"
+            )
+        return _alias(tensor)
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        schema = describe(op)
-        pairs: dict[int, tuple[Tensor, Tensor]] = {}
-
-        def to_host(tensor: Tensor) -> Tensor:
-            if tensor.is_cpu:
-                if strict and tensor.dim():
-                    raise RuntimeError(
-                        "Expected all tensors to be on the same device, but found at least two "
-                        f"devices, {tensors.device} and cpu!"
-                    )
-                return tensor
-            if id(tensor) not in pairs:
-                pairs[id(tensor)] = tensor, _alias(tensor)
-            return pairs[id(tensor)][1]
-
         with without_autograd_or_autocast():
-            host_args = map_tensors(to_host, with_tensors_for_numbers(op, args))
-            host_kwargs = map_tensors(to_host, kwargs)
+            call = HostCall(with_tensors_for_numbers(op, args), kwargs, fetch)
             named = kwargs.get("device")
             leaves = named is not None and named.type != DEVICE_TYPE
             if "device" in kwargs and not leaves:
-                host_kwargs["device"] = _CPU
+                call.kwargs["device"] = _CPU
             try:
-                result = cpu_kernels.find(op)(*host_args, **host_kwargs)
+                result = call.run(cpu_kernels.find(op))
             except Declined as reason:
                 raise NotImplementedError(f"{op.name()} cannot be emulated: {reason}") from None
             if leaves:
                 return result
-            originals = {}
-            for tensor, host in pairs.values():
-                originals[id(host)] = tensor
-                if schema.written and (host.shape, host.stride()) != (
-                    tensor.shape,
-                    tensor.stride(),
-                ):
-                    _follow_resize(tensor, host, tensors)
-            if any(schema.returns):
-                return map_tensors(
-                    lambda h: originals[id(h)] if id(h) in originals else adopt(h), result
-                )
-            return map_tensors(lambda h: adopt(h.clone() if id(h) in originals else h), result)
+            call.write_back(written_tensors(op, args, kwargs), partial(_follow_resize, tensors))
+            aliases = [id(host) for _, host in call.copies.values()]
+            return call.results(result, lambda h: adopt(h.clone() if id(h) in aliases else h))
 
     return kernel
 
 
-def _follow_resize(tensor: Tensor, host: Tensor, tensors: Tensors) -> None:
-    """Repeat on a device tensor the resize that the CPU's kernel made of its alias."""
+def _follow_resize(tensors: Tensors, tensor: Tensor, host: Tensor) -> None:
+    """Repeat on a device tensor the resize, if any, that the CPU's kernel made of its alias."""
+    if (host.shape, host.stride()) == (tensor.shape, tensor.stride()):
+        return
     storage = tensor.untyped_storage()
     block = getattr(storage, "block", None)
     if block is not None and block.pointer != block.storage.data_ptr():

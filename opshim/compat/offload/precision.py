@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from opshim._torch import opaque
-from opshim._torch.arguments import map_tensors, tensors_in
+from opshim._torch.arguments import tensors_in
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim.backends.faults import dtype_name
 from opshim.compat.offload.tensors import Host
 from opshim.impls.host import transfer
+from opshim.impls.host.call import HostCall, snapshot
 from opshim.routing import Gap
 from opshim.routing.state import claim_bytes, unreported_bytes
 
@@ -89,8 +90,8 @@ def _kept_in_step(tensor: Tensor) -> opaque.Location | None:
 def _write_through_allocation(op: Op, location: opaque.Location, args: Any) -> None:
     target, root = args[0], location.allocation.root
     image = transfer.to_host(root, by_span=True)
-    rest = map_tensors(lambda t: t if t.is_cpu else transfer.to_host(t, by_span=True), args[1:])
-    op(image.as_strided(target.shape, target.stride(), location.offset), *rest)
+    view = image.as_strided(target.shape, target.stride(), location.offset)
+    HostCall(args, {}, snapshot, copies={id(target): (target, view)}).run(op)
     if not root.is_contiguous():
         # The exact copy below goes through a flat view, of which the other views hear nothing.
         root.copy_(image.float())

@@ -14,11 +14,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from opshim._base.bounded import BoundedDict
 from opshim._base.errors import Declined
-from opshim._torch.arguments import map_tensors, tensors_in
+from opshim._torch.arguments import tensors_in
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.modes import without_autograd_or_autocast
 from opshim._torch.ops import Op, lookup
@@ -31,7 +30,7 @@ from opshim.compare.signatures import signature
 from opshim.conformance.probe.geometry import GeometryReference, is_geometric
 from opshim.conformance.probe.induction import ENDS_THE_PROCESS
 from opshim.impls import structural
-from opshim.impls.host import roundtrip
+from opshim.impls.host import differentiable, roundtrip
 from opshim.routing.failures import message_of
 
 Args = tuple[Any, ...]
@@ -109,9 +108,7 @@ class Inspector(threading.local):
                     verdict("failed", message_of(error))
         if self.log.statuses.get(key) == "native":
             return native(*args, **kwargs)
-        device = next(tensor.device for tensor in tensors_in(args) if not tensor.is_cpu)
-        args, kwargs = map_tensors(Tensor.cpu, (args, kwargs))
-        return map_tensors(lambda host: host.to(device), op(*args, **kwargs))
+        return differentiable.run(op, args, kwargs)
 
     def _known(self, op: Op, key: int, args: Args, kwargs: Kwargs) -> str | None:
         if any(matches(fault, op, args, kwargs) for fault in self.fatal.get(op, ())):

@@ -10,7 +10,10 @@ import threading
 import torch
 from torch import Tensor
 
+from opshim._torch.arguments import has_storage, memory_id
 from opshim._torch.strides import is_dense, span
+
+_CPU = torch.device("cpu")
 
 
 class _Meter(threading.local):
@@ -50,7 +53,11 @@ def only_interleave(tensors: list[Tensor]) -> bool:
 
     It lists their elements, so it answers False where copying the whole range is no dearer.
     """
-    if len({t.dtype for t in tensors}) > 1 or all(span(t) < 8 * t.numel() for t in tensors):
+    return any(span(t) >= 8 * t.numel() for t in tensors) and _have_no_common_element(tensors)
+
+
+def _have_no_common_element(tensors: list[Tensor]) -> bool:
+    if len({t.dtype for t in tensors}) > 1:
         return False
     listed = []
     for tensor in tensors:
@@ -59,6 +66,15 @@ def only_interleave(tensors: list[Tensor]) -> bool:
             places = places.unsqueeze(-1) + torch.arange(length, device="cpu") * step
         listed.append(places.unique())
     return len(torch.cat(listed).unique()) == sum(map(len, listed))
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have an element in common. Opaque views of one base are taken to."""
+    if memory_id(a) != memory_id(b):
+        return False
+    if not has_storage(a):
+        return True
+    return bool(overlapping([a, b])) and not _have_no_common_element([a, b])
 
 
 def flip_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
@@ -70,7 +86,7 @@ def flip_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """A host copy of a contiguous tensor."""
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
     if size := host.nbytes:
         meter.bytes += size
         host.copy_(tensor)
@@ -138,9 +154,10 @@ def to_device(host: Tensor, device: torch.device) -> Tensor:
     host = host.resolve_conj().resolve_neg()
     if host.is_contiguous() or not is_dense(host):
         result = torch.empty(host.shape, dtype=host.dtype, device=device)
+        _upload(result, host.contiguous())
     else:
         result = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=device)
-    write_back(result, host)
+        write_back(result, host)
     return result
 
 
