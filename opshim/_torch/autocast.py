@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
+from opshim._base.patches import record
 from opshim._torch.dispatcher import has_fallback
 
 
@@ -15,7 +16,7 @@ def let_other_ops_through(stack: ExitStack, key: str) -> None:
     if not has_fallback(key):
         library = torch._C._dispatch_library("IMPL", "_", key)
         library.fallback_fallthrough()
-        stack.callback(library.reset)
+        record(stack, f"dispatcher fallthrough on {key}", library.reset)
 
 
 def excluding(key: str) -> Any:

@@ -6,7 +6,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.utils._device
 from torch._C import DispatchKey, DispatchKeySet
 
 from opshim._base.patches import around
@@ -63,11 +62,6 @@ def above_autograd(kernels: Kernels, op: Op, key: str, handler: Handler) -> None
         return handler(native, with_tensors_for_numbers(op, args), kwargs)
 
     kernels.override(op.name(), "Autograd" + key, kernel, with_keyset=True)
-
-
-def remember_factories() -> None:
-    """Call before replacing a factory: `with torch.device(...)` must know the original."""
-    torch.utils._device._device_constructors()
 
 
 def print_without_float64(stack: ExitStack, device_type: str) -> None:

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 
+from opshim._base import patches
 from opshim._torch.arguments import with_tensors_for_numbers
 from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op, lookup
@@ -77,7 +79,7 @@ def delegating_kernel(op: Op) -> Kernel | None:
 #: On torch 2.4 only this list lets a second guard reach the first.
 _guards: dict[tuple[str, str], list[Kernel]] = {}
 #: The same for the handlers on BackendSelect, where a new kernel hides all the earlier ones.
-_selected: dict[str, list[tuple[str, Handler]]] = {}
+_selected: dict[str, dict[DispatchKey, list[Handler]]] = {}
 
 
 def _around(inner: Handler, outer: Handler) -> Handler:
@@ -88,20 +90,25 @@ def _around(inner: Handler, outer: Handler) -> Handler:
 
 
 class Kernels:
-    """Python kernels that stay in the dispatcher until `remove()`."""
+    """Python kernels that stay in the dispatcher until `remove()`, or until `stack` is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, stack: ExitStack | None = None) -> None:
         # `torch.library.Library` refuses a second Python kernel for an op on old releases.
         self._libraries: dict[str, Any] = {}
         self._stacked: list[tuple[str, str, tuple[Kernel, bool]]] = []
-        self._guards: list[tuple[str, str, Kernel]] = []
-        self._selected: list[tuple[str, tuple[str, Handler]]] = []
+        self._keys: set[str] = set()
+        self._undo = ExitStack()
+        if stack is not None:
+            stack.callback(self.remove)
 
     def register(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
         namespace, _, rest = name.partition("::")
         if namespace not in self._libraries:
             self._libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "", _OURS)
         self._libraries[namespace].impl(rest, key, kernel, with_keyset)
+        if key not in self._keys:
+            self._keys.add(key)
+            patches.record(self._undo, f"dispatcher kernels on {key}", self._keys.remove, key)
         self._stacked.append((name, key, (kernel, with_keyset)))
         _python_kernels.setdefault((name, key), []).append((kernel, with_keyset))
 
@@ -127,11 +134,9 @@ class Kernels:
             composite = partial(op._op_dk, DispatchKey.CompositeExplicitAutograd)
             self._stand_before(op, key, composite, handler)
         else:
-            entry = key, handler
-            self._selected.append((op.name(), entry))
-            chain = _selected.setdefault(op.name(), [])
-            chain.append(entry)
-            self.override(op.name(), "BackendSelect", _selector(op, chain), with_keyset=True)
+            chains = _selected.setdefault(op.name(), {})
+            self._add_to(chains.setdefault(getattr(DispatchKey, key), []), handler)
+            self.override(op.name(), "BackendSelect", _selector(op, chains), with_keyset=True)
 
     def intercept_above_autograd(self, op: Op, key: str, handler: Handler) -> None:
         """`intercept` for an op that torch or the backend rewrites before autograd sees it.
@@ -150,16 +155,14 @@ class Kernels:
             return handler(native, with_tensors_for_numbers(op, args), kwargs)
 
         self.override(op.name(), key, guard)
-        self._guards.append((op.name(), key, guard))
-        _guards.setdefault((op.name(), key), []).append(guard)
+        self._add_to(_guards.setdefault((op.name(), key), []), guard)
+
+    def _add_to(self, chain: list[Any], entry: Any) -> None:
+        chain.append(entry)
+        self._undo.callback(chain.remove, entry)
 
     def remove(self) -> None:
-        while self._guards:
-            name, key, guard = self._guards.pop()
-            _guards[name, key].remove(guard)
-        while self._selected:
-            name, selected = self._selected.pop()
-            _selected[name].remove(selected)
+        self._undo.close()
         for library in self._libraries.values():
             library.reset()
         self._libraries.clear()
@@ -235,16 +238,12 @@ def _uncover(name: str, key: str) -> None:
     library.reset()
 
 
-def _selector(op: Op, chain: list[tuple[str, Handler]]) -> Kernel:
+def _selector(op: Op, chains: dict[DispatchKey, list[Handler]]) -> Kernel:
     """A guard for torch 2.4, where an override hides the old kernel for good.
 
     It sits on BackendSelect, just above every backend, and passes other devices' calls on. For a
     factory it replaces torch's own kernel there, whose job is to read the key from `device=`.
     """
-    handlers = {
-        getattr(DispatchKey, key): reduce(_around, [each for other, each in chain if other == key])
-        for key, _ in chain
-    }
     is_factory = has_kernel(op.name(), "BackendSelect")
     takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
 
@@ -265,7 +264,8 @@ def _selector(op: Op, chain: list[tuple[str, Handler]]) -> Kernel:
                 below = below | _factory_keys(device and device.type, kwargs.get("layout"))
         args = with_tensors_for_numbers(op, args)
         target = below.highestPriorityTypeId()
-        handler = handlers.get(target)
+        chain = chains.get(target)
+        handler = reduce(_around, chain) if chain else None
         if takes_numbers and not all(isinstance(a, torch.Tensor) for a in args[:2]):
             native = by_key(target)
         elif handler is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opshim._base.patches import around, replace
+from opshim._base.patches import around, record
 
 
 def run_compiled_code_eagerly(stack: ExitStack, notify: Callable[[], None]) -> None:
@@ -24,17 +24,14 @@ def run_compiled_code_eagerly(stack: ExitStack, notify: Callable[[], None]) -> N
         has_stances = hasattr(frames, "DynamoStance")
         if has_stances:
             prior = frames._set_stance(frames.DynamoStance("force_eager"))
-            late.callback(frames._set_stance, prior)
-        name = "_callback_from_stance" if has_stances else "set_eval_frame"
-        original = getattr(frames, name)
+            record(late, "torch.compile's stance", frames._set_stance, prior)
 
-        def choose(callback: Any) -> Any:
+        @around(late, frames, "_callback_from_stance" if has_stances else "set_eval_frame")
+        def choose(original: Any, callback: Any) -> Any:
             if callable(callback):
                 notify()
                 callback = None
             return original(callback)
-
-        replace(late, frames, name, choose)
 
     def on_compile(original: Any, *args: Any, **kwargs: Any) -> None:
         import torch._dynamo  # noqa: F401 (`torch.compile` is about to import it anyway)

@@ -36,8 +36,7 @@ def correct_on(kernels: Kernels, key: str) -> None:
 
 
 def correct(stack: ExitStack) -> None:
-    kernels = Kernels()
-    stack.callback(kernels.remove)
+    kernels = Kernels(stack)
     for op in overloads("aten::linalg_matrix_rank"):
         if describe(op).outs:
             kernels.override(op.name(), IMPLICIT, _matrix_rank)

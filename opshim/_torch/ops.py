@@ -1,12 +1,13 @@
 """Operators by name. A name is what the dispatcher prints: `aten::mm`, `aten::amax.out`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch._ops import OpOverload as Op
+
+from opshim._base.patches import around
 
 __all__ = ["Op", "all_op_names", "direct", "lookup", "overloads", "qualified", "watch_new_ops"]
 
@@ -54,46 +55,29 @@ def overloads(name: str) -> list[Op]:
     return [op for op in map(lookup, names) if op is not None]
 
 
-_watchers: list[Callable[[Op], None]] = []
-_find_packet = torch._ops._OpNamespace.__getattr__
-_add_kernel = torch.library.Library.impl
-
-
-def _tell_watchers(name: str) -> None:
-    if not name.startswith("aten::"):
-        for callback in list(_watchers):
-            for op in overloads(name):
-                callback(op)
-
-
-def _first_use(namespace: Any, name: str) -> Any:
-    packet = _find_packet(namespace, name)
-    if isinstance(packet, torch._ops.OpOverloadPacket):
-        _tell_watchers(f"{namespace.name}::{name}")
-    return packet
-
-
-@wraps(_add_kernel)
-def _new_kernel(library: Any, op_name: Any, *args: Any, **kwargs: Any) -> None:
-    _add_kernel(library, op_name, *args, **kwargs)
-    name = op_name if isinstance(op_name, str) else op_name.name()
-    _tell_watchers(name if "::" in name else f"{library.ns}::{name}")
-
-
-@contextmanager
-def watch_new_ops(callback: Callable[[Op], None]) -> Iterator[None]:
+def watch_new_ops(callback: Callable[[Op], None]) -> ExitStack:
     """Call back for each op outside aten that Python first looks up, or gives a kernel.
 
     The dispatcher tells Python nothing when a library is loaded, but no op can be called from
-    Python before it has been looked up. Blocks may end in any order.
+    Python before it has been looked up. Closing the returned stack ends it.
     """
-    namespace: Any = torch._ops._OpNamespace
-    library: Any = torch.library.Library
-    _watchers.append(callback)
-    namespace.__getattr__, library.impl = _first_use, _new_kernel
-    try:
-        yield
-    finally:
-        _watchers.remove(callback)
-        if not _watchers:
-            namespace.__getattr__, library.impl = _find_packet, _add_kernel
+    stack = ExitStack()
+
+    def announce(name: str) -> None:
+        for op in () if name.startswith("aten::") else overloads(name):
+            callback(op)
+
+    @around(stack, torch._ops._OpNamespace, "__getattr__")
+    def first_use(original: Any, namespace: Any, name: str) -> Any:
+        packet = original(namespace, name)
+        if isinstance(packet, torch._ops.OpOverloadPacket):
+            announce(f"{namespace.name}::{name}")
+        return packet
+
+    @around(stack, torch.library.Library, "impl")
+    def new_kernel(original: Any, library: Any, op_name: Any, *args: Any, **kwargs: Any) -> None:
+        original(library, op_name, *args, **kwargs)
+        name = op_name if isinstance(op_name, str) else op_name.name()
+        announce(name if "::" in name else f"{library.ns}::{name}")
+
+    return stack

@@ -4,7 +4,7 @@ import ctypes
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
 from itertools import repeat, starmap
 from operator import itemgetter
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.patches import PERMANENT, record, replace
 from opshim._torch.dispatcher import Kernels, cpu_kernel, private_device_type, registered
 
 SUPPORTED = hasattr(torch._C, "_acc") and torch.__version__ >= "2.11"
@@ -100,12 +101,10 @@ def _interrupt_again() -> None:
         signal.raise_signal(signal.SIGINT)
 
 
-@contextmanager
-def safe_interrupts() -> Iterator[None]:
+def safe_interrupts(stack: ExitStack) -> None:
     """Put off for a moment a Ctrl-C that lands inside the guard's look-up, which polls for it."""
     before = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(before):
-        yield
         return
 
     def handler(number: int, frame: Any) -> None:
@@ -114,13 +113,13 @@ def safe_interrupts() -> Iterator[None]:
         else:
             before(number, frame)
 
-    signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
+    def restore() -> None:
         on_main = threading.current_thread() is threading.main_thread()
         if on_main and signal.getsignal(signal.SIGINT) is handler:
             signal.signal(signal.SIGINT, before)
+
+    signal.signal(signal.SIGINT, handler)
+    record(stack, "the SIGINT handler", restore)
 
 
 class _Engine:
@@ -156,22 +155,21 @@ def claim_slot(name: str, module: Any) -> None:
         type_ = _stash.method_returning(torch._C._autograd.DeviceType.PrivateUse1)
 
     _setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
+    record(PERMANENT, f"the PrivateUse1 device, as {name}")
     # Torch would resolve a lazy view before the copy, by a copy, until the stack overflows.
     for key in ("Conjugate", "Negative"):
         _for_good.register("aten::_copy_from", key, torch.library.fallthrough_kernel)
     variable: Any = torch.autograd.Variable
-    variable._execution_engine = _Engine(variable._execution_engine)
+    replace(PERMANENT, variable, "_execution_engine", _Engine(variable._execution_engine))
     # `torch.accelerator` would ask the guard and the allocator, which can do neither.
-    bindings: Any = torch._C
-    bindings._accelerator_synchronizeDevice = module.synchronize
-    bindings._accelerator_isAllocatorInitialized = lambda: False
+    replace(PERMANENT, torch._C, "_accelerator_synchronizeDevice", module.synchronize)
+    replace(PERMANENT, torch._C, "_accelerator_isAllocatorInitialized", lambda: False)
 
 
 def allocate_storages(
     device: torch.device, new: Callable[[int], Any], resize: Callable[[Any, int], None]
 ) -> None:
     """Serve what torch would ask of the device's allocator. It has none, and torch would crash."""
-    storages: Any = torch.UntypedStorage
     base: Any = torch._C.StorageBase
 
     def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -201,10 +199,10 @@ def allocate_storages(
 
         return method
 
-    storages.__new__ = construct
-    storages.resize_ = resize_
-    storages.new = lambda self: new(0) if self.device.type == device.type else base.new(self)
+    serve = partial(replace, PERMANENT, torch.UntypedStorage)
+    serve("__new__", construct)
+    serve("resize_", resize_)
+    serve("new", lambda self: new(0) if self.device.type == device.type else base.new(self))
     # These would follow the data pointer, which need not be an address.
-    storages._write_file = through_host("_write_file", writes=False)
-    storages._set_from_file = through_host("_set_from_file", writes=True)
-    storages._byteswap = through_host("_byteswap", writes=True)
+    for name in ("_write_file", "_set_from_file", "_byteswap"):
+        serve(name, through_host(name, writes=name != "_write_file"))

@@ -1,4 +1,4 @@
-"""A stand-in for the C++ half of DistributedDataParallel, which decides when to average."""
+"""A Python version of the C++ half of DistributedDataParallel, which decides when to average."""
 
 from collections.abc import Callable
 from typing import Any

@@ -11,6 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree
 
+from opshim._base.patches import around, original_of
+
 
 def device_taking_functions() -> list[tuple[Any, str]]:
     """The owner and name of each public function or tensor method with a `device=` keyword."""
@@ -28,34 +30,13 @@ def device_taking_functions() -> list[tuple[Any, str]]:
     return [(owner, name) for owner, name in found if hasattr(owner, name)]
 
 
-def keep_scriptable(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-    """Let TorchScript, which knows builtins by identity, compile calls to `replacement`."""
-    op = torch.jit._builtins._find_builtin(original)
-    if op is not None:
-        torch.jit._builtins._register_builtin(replacement, op)
-        _immortal.append(replacement)
-
-
-# TorchScript's table holds ids, which another object would reuse if a replacement were freed.
-_immortal: list[Any] = []
+def keep_scriptable(stack: ExitStack) -> None:
+    """Let TorchScript, which knows builtins by identity, compile calls to patched ones."""
+    around(stack, torch.jit._builtins, "_find_builtin")(lambda find, fn: find(original_of(fn)))
 
 
 #: The mode behind `with torch.device(...)` and `torch.set_default_device`.
 DeviceContext = torch.utils._device.DeviceContext
-
-
-def remember_original_factories() -> None:
-    """Keep `DeviceContext` working: it lists the factories once, and is shown the originals."""
-    torch.utils._device._device_constructors()
-
-
-def allow_on_lazy_parameters(stack: ExitStack, *names: str) -> None:
-    """A lazy module's parameters refuse every method that they do not know by identity."""
-    lazy: Any = torch.nn.UninitializedParameter
-    allowed = lazy._allowed_methods
-    for name in names:
-        allowed.append(getattr(torch.Tensor, name))
-        stack.callback(allowed.remove, allowed[-1])
 
 
 def is_active(mode: TorchFunctionMode) -> bool:

@@ -9,7 +9,7 @@ import torch
 import torch._weights_only_unpickler
 from torch import Tensor
 
-from opshim._base.patches import around
+from opshim._base.patches import around, insert
 from opshim._torch.arguments import has_storage
 
 #: Ahead of torch's own handlers, which start at 10.
@@ -62,10 +62,8 @@ def load_through_host(
         placed = place(tensor.detach(), storage._untyped_storage, torch.device(location))
         return placed.requires_grad_(tensor.requires_grad)
 
-    entry = (_PRIORITY, tag, restore)
-    registry: Any = torch.serialization._package_registry
-    registry.insert(0, entry)
-    stack.callback(registry.remove, entry)
+    registry = torch.serialization._package_registry
+    insert(stack, "torch.serialization._package_registry", registry, (_PRIORITY, tag, restore))
     # The list of functions that `weights_only=True` allows is made once.
     forget = torch._weights_only_unpickler._get_allowed_globals.cache_clear
     stack.callback(forget)

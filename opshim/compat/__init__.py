@@ -5,6 +5,7 @@ from typing import Any
 
 from opshim._torch.dispatcher import private_device_type
 from opshim._torch.python_device import safe_interrupts
+from opshim._torch.scripts import keep_scriptable
 from opshim.compat import (
     checkpoints,
     dense_paths,
@@ -29,6 +30,7 @@ def install(stack: ExitStack, router: Any) -> None:
     if not out_of_tree and not host.limits.exist:
         return
     host.open(stack)
+    keep_scriptable(stack)
     moving.install(stack, backend.device_type)
     # First, so that every other guard stands in front of kernels that keep their writes.
     if backend.profile and backend.profile.loses_writes and not backend.emulated:
@@ -39,7 +41,7 @@ def install(stack: ExitStack, router: Any) -> None:
     dense_paths.install(stack, host)
     checkpoints.install(stack, host)
     if backend.is_embedded:
-        stack.enter_context(safe_interrupts())
+        safe_interrupts(stack)
     if out_of_tree:
         device_module.install(stack, backend)
         generators.install(stack, router)

@@ -26,8 +26,7 @@ def _group_norm(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def install(stack: ExitStack, host: Host) -> None:
-    kernels, backend = Kernels(), host.router.backend
-    stack.callback(kernels.remove)
+    kernels, backend = Kernels(stack), host.router.backend
     if not holds_nested_tensors(backend.key):
         # `nn.TransformerEncoder` asks this before it packs a padded batch.
         kernels.override(

@@ -12,8 +12,8 @@ from opshim._base.patches import replace
 from opshim.backends.live import Backend
 from opshim.devices.skeleton import DeviceModule
 
-# Not `synchronize`: a stand-in that waits for nothing would make timings and shared memory wrong.
-_STAND_INS = (
+# Not `synchronize`: a default that waits for nothing would make timings and shared memory wrong.
+_DEFAULTS = (
     *("is_available", "is_initialized", "device_count", "current_device", "set_device", "device"),
     *("empty_cache", "get_amp_supported_dtype", "_is_in_bad_fork", "manual_seed_all"),
     *("get_rng_state", "set_rng_state"),
@@ -36,7 +36,7 @@ def install(stack: ExitStack, backend: Backend) -> None:
         # Checkpointing saves the random state only of a device that says so.
         replace(stack, module, "_initialized", True)
     defaults = DeviceModule(name)
-    for method in _STAND_INS:
+    for method in _DEFAULTS:
         if not hasattr(module, method):
             replace(stack, module, method, getattr(defaults, method))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opshim._base.patches import class_like, replace
+from opshim._base.patches import around
 from opshim._torch.dispatcher import Handler, Kernel, Kernels
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
@@ -15,8 +15,7 @@ from opshim.routing import Gap
 
 
 def install(stack: ExitStack, router: Any) -> None:
-    backend, original, kernels = router.backend, torch.Generator, Kernels()
-    stack.callback(kernels.remove)
+    backend, kernels = router.backend, Kernels(stack)
 
     @cache
     def divert_random_ops() -> None:
@@ -26,7 +25,8 @@ def install(stack: ExitStack, router: Any) -> None:
             if op is not None and "generator" in describe(op).names:
                 kernels.intercept(op, backend.key, _diverter(router, op))
 
-    def construct(device: Any = "cpu") -> torch.Generator:
+    @around(stack, torch, "Generator")
+    def construct(original: Any, device: Any = "cpu") -> torch.Generator:
         try:
             return original(device)
         except RuntimeError:
@@ -34,8 +34,6 @@ def install(stack: ExitStack, router: Any) -> None:
                 raise
         divert_random_ops()
         return HostGenerator.standing_for(torch.device(device))
-
-    replace(stack, torch, "Generator", class_like(original, construct))
 
 
 def _diverter(router: Any, op: Op) -> Handler:

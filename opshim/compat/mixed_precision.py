@@ -42,8 +42,7 @@ def install(stack: ExitStack, host: Host) -> None:
     key = "Autocast" + backend.key
     if any(name.startswith("aten::") for name in registered(key)):
         return
-    kernels = Kernels()
-    stack.callback(kernels.remove)
+    kernels = Kernels(stack)
     autocast.let_other_ops_through(stack, key)
     for name in registered("AutocastCUDA") | registered("AutocastCPU"):
         short = name.partition("::")[2].partition(".")[0]

@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._base.patches import around, replace
+from opshim._base.patches import around, record, replace
 from opshim._torch import opaque
 from opshim._torch.dispatcher import Kernel, Kernels, composite_kernel
 from opshim._torch.modes import replay_views
-from opshim._torch.scripts import keep_scriptable
 from opshim.backends.live import Backend
 from opshim.impls import structural
 from opshim.impls.host import transfer
@@ -33,7 +32,7 @@ def install(stack: ExitStack, backend: Backend) -> None:
     kernels, key = Kernels(), backend.key
     stack.callback(opaque.forget_locations)
     stack.callback(kernels.remove)
-    stack.callback(replay_views, replay_views(True))
+    record(stack, "view replay", replay_views, replay_views(True))
     kernels.intercept(_as_strided, key, lambda native, args, kwargs: _view(native, *args, **kwargs))
     replacements: dict[Any, Any] = {
         aten.alias.default: _alias,
@@ -158,7 +157,5 @@ def _show_offsets(stack: ExitStack) -> None:
         kwargs["storage_offset"] = _Relative(offset - location.offset)
         return original(*args[:3], **kwargs)
 
-    function = torch.as_strided
     for owner, name in ((Tensor, "as_strided"), (Tensor, "as_strided_"), (torch, "as_strided")):
         around(stack, owner, name)(as_strided)
-    keep_scriptable(function, torch.as_strided)

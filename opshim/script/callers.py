@@ -8,10 +8,11 @@ import enum
 import functools
 import os
 import sysconfig
-from collections.abc import Callable
 from sys import _getframe
 from types import FrameType
 from typing import Any
+
+from opshim._base import wrappers
 
 _STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
 
@@ -23,6 +24,8 @@ class Caller(enum.IntEnum):
 
 
 def caller_of(frame: FrameType) -> Caller:
+    if frame.f_globals is vars(wrappers) and frame.f_back is not None:
+        frame = frame.f_back
     return _classify(frame.f_globals.get("__name__") or "", frame.f_code.co_filename)
 
 
@@ -38,14 +41,6 @@ def _classify(module: str, filename: str) -> Caller:
     return Caller.USER
 
 
-def by_caller(
-    least: Caller, replacement: Callable[..., Any], original: Callable[..., Any]
-) -> Callable[..., Any]:
-    """A function that is `replacement` to callers from `least` up, and `original` to the rest."""
-
-    @functools.wraps(original)
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        chosen = replacement if caller_of(_getframe(1)) >= least else original
-        return chosen(*args, **kwargs)
-
-    return choose
+def by_caller(least: Caller, replacement: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `replacement` for callers from `least` up, and `original` for the rest."""
+    return (replacement if caller_of(_getframe(1)) >= least else original)(*args, **kwargs)

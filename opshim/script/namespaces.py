@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from sys import _getframe
 from types import SimpleNamespace
 from typing import Any
@@ -13,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._base.patches import around, class_like, replace
+from opshim._base.patches import around, record, replace
 from opshim.backends import live
 from opshim.script.callers import Caller, by_caller, caller_of
 from opshim.script.redirect import Redirect
 
-# Stand-ins for what few backends report: a card with float16, but no TF32 or flash attention.
+# Defaults for what few backends report: a card with float16, but no TF32 or flash attention.
 _CAPABILITY = (7, 0)
 _MEMORY = 8 * 2**30
 
@@ -53,7 +54,7 @@ def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
             for name in functions.keys() & vars(owner).keys():
                 # A library that is handed the device may synchronise it without asking first.
                 least = audience if name in ("is_available", "is_built") else Caller.LIBRARY
-                replace(stack, owner, name, by_caller(least, functions[name], getattr(owner, name)))
+                around(stack, owner, name)(partial(by_caller, least, functions[name]))
     accelerator = getattr(torch, "accelerator", None)
     if kind not in (*live.BUILT_IN, "cpu") and hasattr(accelerator, "get_memory_info"):
         # It raises for these backends, and `device_map="auto"` would then choose the CPU.
@@ -62,7 +63,7 @@ def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
         if "USE_HUB_KERNELS" not in os.environ:
             # Or Transformers, told of CUDA, downloads CUDA kernels for its layers.
             os.environ["USE_HUB_KERNELS"] = "NO"
-            stack.callback(os.environ.pop, "USE_HUB_KERNELS", None)
+            record(stack, "$USE_HUB_KERNELS", os.environ.pop, "USE_HUB_KERNELS", None)
         _classes(stack, functions["synchronize"])
         _tensor_types(stack, redirect)
         for name in ("range_push", "range_pop", "mark"):
@@ -163,13 +164,9 @@ class _Event:
 
 
 def _classes(stack: ExitStack, synchronize: Callable[[], None]) -> None:
-    makers: dict[str, Callable[..., Any]] = {
-        "Event": lambda *args, **kwargs: _Event(synchronize),
-        "Stream": lambda *args, **kwargs: _Stream(synchronize),
-        "device": _constant(contextlib.nullcontext()),
-    }
-    for name, make in makers.items():
-        replace(stack, torch.cuda, name, class_like(getattr(torch.cuda, name), make))
+    replace(stack, torch.cuda, "Event", lambda *args, **kwargs: _Event(synchronize))
+    replace(stack, torch.cuda, "Stream", lambda *args, **kwargs: _Stream(synchronize))
+    replace(stack, torch.cuda, "device", _constant(contextlib.nullcontext()))
 
     @around(stack, Tensor, "record_stream")
     def record_stream(original: Callable[..., Any], self: Tensor, stream: Any) -> None:

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from opshim._base.patches import around
+from opshim._base.patches import PERMANENT, around, record
 
 _CHECKPOINTS = (
     *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".joblib"),
@@ -28,6 +28,7 @@ def keep_originals(stack: ExitStack, folder: Path) -> None:
 
     keeper = _Keeper(folder)
     sys.addaudithook(keeper.on_event)
+    record(PERMANENT, "an audit hook for writes to files")
 
     # These write from native code, which Python's audit events do not cover.
     @around(stack, torch, "save")

@@ -1,4 +1,4 @@
-"""Stand-ins for the packages of the backends that were not chosen.
+"""Substitutes for the packages of the backends that were not chosen.
 
 The real ones may be absent, and could not load anyway: a process has one slot for such a backend.
 """
@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from opshim._base.patches import class_like, replace
-from opshim._torch import scripts
+from opshim._base.patches import around, insert, record, replace
 from opshim.script import directml_functions
 from opshim.script.redirect import Redirect, add_move_method
 
@@ -29,8 +28,7 @@ _DEVICE_TYPES = {
 def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
     """Serve the imports. The chosen backend's package is loaded already, so it stays real."""
     finder = _Finder(stack.enter_context(ExitStack()), redirect, device_name)
-    sys.meta_path.insert(0, finder)
-    stack.callback(sys.meta_path.remove, finder)
+    insert(stack, f"import hook for {', '.join(_DEVICE_TYPES)}", sys.meta_path, finder)
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -66,7 +64,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if module.__name__ == "torch_directml":
             for name in directml_functions.__all__:
                 setattr(module, name, getattr(directml_functions, name))
-        stack.callback(sys.modules.pop, module.__name__, None)
+        record(stack, f"sys.modules[{module.__name__!r}]", sys.modules.pop, module.__name__, None)
         device_type = _DEVICE_TYPES[module.__name__]
         if not hasattr(torch, device_type):
             replace(stack, torch, device_type, module)
@@ -78,13 +76,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _teach_torch_device(self, device_type: str) -> None:
         """Make `torch.device("ocl:0")` parse. Other names need no change to this class."""
-        original = torch.device
 
-        def device(*args: Any, **kwargs: Any) -> torch.device:
+        @around(self._stack, torch, "device")
+        def device(original: Any, *args: Any, **kwargs: Any) -> torch.device:
             if str(args[0] if args else kwargs.get("type")).partition(":")[0] == device_type:
                 return self._redirect.device
             return original(*args, **kwargs)
-
-        twin = class_like(original, device)
-        scripts.keep_scriptable(original, twin)
-        replace(self._stack, torch, "device", twin)

@@ -4,7 +4,6 @@ Only the functions that take a device are replaced. A torch function mode would 
 slows every op, and it does not follow a script into its threads.
 """
 
-import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opshim._base.patches import around, class_like, replace
+from opshim._base.patches import around, replace
 from opshim._torch import scripts
 from opshim.script.callers import Caller, caller_of
 
@@ -61,6 +60,7 @@ class Redirect:
 
 
 def install(stack: ExitStack, redirect: Redirect) -> None:
+    scripts.keep_scriptable(stack)
     _factories(stack, redirect)
     _moves(stack, redirect)
     _loading(stack, redirect)
@@ -72,33 +72,19 @@ def install(stack: ExitStack, redirect: Redirect) -> None:
 def _factories(stack: ExitStack, redirect: Redirect) -> None:
     pins = redirect.device.type in ("cuda", "xpu")
 
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def factory(*args: Any, **kwargs: Any) -> Any:
-            if "device" in kwargs:
-                kwargs["device"] = redirect(kwargs["device"])
-            if "pin_memory" in kwargs and not pins:
-                del kwargs["pin_memory"]
-            return original(*args, **kwargs)
+    def factory(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = redirect(kwargs["device"])
+        if "pin_memory" in kwargs and not pins:
+            del kwargs["pin_memory"]
+        return original(*args, **kwargs)
 
-        scripts.keep_scriptable(original, factory)
-        return factory
-
-    scripts.remember_original_factories()
     for owner, name in scripts.device_taking_functions():
-        factory = wrap(getattr(owner, name))
-        if owner is not Tensor:
-            # Pickle finds a function by these.
-            factory.__module__, factory.__name__, factory.__qualname__ = owner.__name__, name, name
-        replace(stack, owner, name, factory)
+        around(stack, owner, name)(factory)
 
-    generator = torch.Generator
-    replace(
-        stack,
-        torch,
-        "Generator",
-        class_like(generator, lambda device="cpu": generator(redirect(device))),
-    )
+    @around(stack, torch, "Generator")
+    def generator(original: Callable[..., Any], device: Any = "cpu") -> Any:
+        return original(redirect(device))
 
     @around(stack, scripts.DeviceContext, "__init__")
     def by_default(original: Callable[..., Any], self: Any, device: Any) -> None:
@@ -106,20 +92,14 @@ def _factories(stack: ExitStack, redirect: Redirect) -> None:
 
 
 def _moves(stack: ExitStack, redirect: Redirect) -> None:
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def to(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if args:
-                return original(self, redirect(args[0]), *args[1:], **kwargs)
-            if "device" in kwargs:
-                kwargs["device"] = redirect(kwargs["device"])
-            return original(self, **kwargs)
-
-        return to
-
-    for owner in (Tensor, nn.Module):
-        replace(stack, owner, "to", wrap(owner.to))
-    scripts.allow_on_lazy_parameters(stack, "to")
+    @around(stack, Tensor, "to")
+    @around(stack, nn.Module, "to")
+    def to(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            return original(self, redirect(args[0]), *args[1:], **kwargs)
+        if "device" in kwargs:
+            kwargs["device"] = redirect(kwargs["device"])
+        return original(self, **kwargs)
 
 
 def add_move_method(stack: ExitStack, redirect: Redirect, name: str) -> None:
@@ -131,7 +111,6 @@ def add_move_method(stack: ExitStack, redirect: Redirect, name: str) -> None:
     move.__name__ = name
     replace(stack, Tensor, name, move)
     replace(stack, nn.Module, name, move)
-    scripts.allow_on_lazy_parameters(stack, name)
 
 
 def _cuda_methods(stack: ExitStack, redirect: Redirect) -> None:
@@ -178,16 +157,13 @@ def _device_types(stack: ExitStack, redirect: Redirect) -> None:
     def retype(owner: Any, name: str, keyword: str, position: int, implied: bool) -> None:
         """Redirect the device type among a function's arguments. If `implied`, none means CUDA."""
 
+        @around(stack, owner, name)
         def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if len(args) > position:
                 args = (*args[:position], redirect.type_of(args[position]), *args[position + 1 :])
             elif keyword in kwargs or implied:
                 kwargs[keyword] = redirect.type_of(kwargs.get(keyword, "cuda"))
             return original(*args, **kwargs)
-
-        original = getattr(owner, name)
-        around(stack, owner, name)(call)
-        scripts.keep_scriptable(original, getattr(owner, name))
 
     retype(torch.autocast, "__init__", "device_type", 1, implied=False)
     retype(torch.amp.GradScaler, "__init__", "device", 1, implied=True)

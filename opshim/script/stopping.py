@@ -19,7 +19,7 @@ from weakref import WeakSet
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from opshim._base.patches import around
+from opshim._base.patches import around, record
 from opshim.report.text import count
 from opshim.script.job import Job
 from opshim.script.supervisor import INTERRUPTS
@@ -35,12 +35,13 @@ class StepLimit:
         self._steps = 0
         self._noticed: float | None = None
         self._idle: WeakSet[Optimizer] = WeakSet()
-        stack.callback(register_optimizer_step_post_hook(self._count).remove)
+        record(stack, "optimizer step hook", register_optimizer_step_post_hook(self._count).remove)
         for number in INTERRUPTS:
-            stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
+            before = signal.signal(number, self._interrupt)
+            record(stack, f"the {number.name} handler", signal.signal, number, before)
 
         @around(stack, Optimizer, "__init__")
-        def meet(original: Callable[..., Any], optimizer: Optimizer, *a: Any, **k: Any) -> None:
+        def track(original: Callable[..., Any], optimizer: Optimizer, *a: Any, **k: Any) -> None:
             original(optimizer, *a, **k)
             self._idle.add(optimizer)
 

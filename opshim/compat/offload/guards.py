@@ -20,7 +20,6 @@ from opshim._torch.dispatcher import IMPLICIT, Handler, Kernel, Kernels, has_ker
 from opshim._torch.layouts import sparse_keys
 from opshim._torch.ops import Op, all_op_names, lookup
 from opshim._torch.schema import describe
-from opshim._torch.scripts import keep_scriptable
 from opshim.backends.faults import dtype_name
 from opshim.compat.offload import operands
 from opshim.compat.offload.tensors import Host
@@ -240,7 +239,6 @@ def _from_python(stack: ExitStack, host: Host) -> None:
     limits = host.limits
 
     def allocator(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
         def allocate(*args: Any, **kwargs: Any) -> Any:
             model = args[0] if args and isinstance(args[0], Tensor) else None
             dtype = kwargs.get("dtype") or (
@@ -255,11 +253,8 @@ def _from_python(stack: ExitStack, host: Host) -> None:
                         return host.run(original, args, kwargs, device, objection)
             return original(*args, **kwargs)
 
-        allocate.__module__, allocate.__qualname__ = "torch", original.__name__  # For pickle.
-        keep_scriptable(original, allocate)
         return allocate
 
-    autograd_guards.remember_factories()
     # Those that copy a CPU tensor's shape reach the device only when they allocate.
     likes = (f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn"))
     for name in ("empty", "empty_strided", *likes):
