@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import map_tensors, tensors_in
+from opshim._torch.arguments import tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.compare import tolerance
 from opshim.compare.reference import read
 from opshim.compare.tolerance import Tolerance
+from opshim.impls.host.call import HostCall
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -57,26 +58,25 @@ def _run(
 ) -> dict[str, Tensor]:
     schema = describe(op)
     leaves: dict[str, Tensor] = {}
+    given = schema.given(args, kwargs)
+    names = {id(t): name for name in reversed(given) for t in tensors_in([given[name]])}
+    written = set(map(id, written_tensors(op, args, kwargs)))
 
-    def stand_in(name: str, value: Any) -> Any:
-        def fresh(tensor: Tensor) -> Tensor:
-            made = copy(tensor.detach())
-            if not (torch.is_grad_enabled() and tensor.requires_grad):
-                return made
-            leaves[name + "'" * sum(key.rstrip("'") == name for key in leaves)] = made
-            made.requires_grad_()
-            return made.clone() if name in schema.written else made
+    def fresh(tensor: Tensor) -> Tensor:
+        made, name = copy(tensor.detach()), names[id(tensor)]
+        if not (torch.is_grad_enabled() and tensor.requires_grad):
+            return made
+        leaves[name + "'" * sum(key.rstrip("'") == name for key in leaves)] = made
+        made.requires_grad_()
+        return made.clone() if id(tensor) in written else made
 
-        return map_tensors(fresh, value)
-
-    args = [stand_in(name, value) for name, value in zip(schema.names, args, strict=False)]
-    kwargs = {name: stand_in(name, value) for name, value in kwargs.items()}
+    call = HostCall(args, kwargs, fresh)
     # Checkpointing counts the tensors that a forward pass saves, and must not see these.
     with (
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         torch.random.fork_rng(devices=[]),
     ):
-        results = tensors_in([function(*args, **kwargs)])
+        results = tensors_in([call.run(function)])
         seen = {f"result {i}": result.detach() for i, result in enumerate(results, 1)}
         if outputs := [result for result in results if result.requires_grad]:
             weights = [_weights(output) for output in outputs]

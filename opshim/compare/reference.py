@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim._torch.arguments import has_storage, map_tensors, memory_id, tensors_in, written_tensors
+from opshim._torch.arguments import has_storage, memory_id, tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim._torch.strides import span
 from opshim.backends.faults import dtype_name
 from opshim.compare import tolerance
 from opshim.compare.canonical import canonical, family, has_free_shape
 from opshim.compare.tolerance import Tolerance, is_inexact
 from opshim.impls.host import cpu_kernels, transfer
+from opshim.impls.host.call import read_only, snapshot
 
 _CPU = torch.device("cpu")
 _TRIALS = 4
@@ -56,8 +58,7 @@ def is_checkable(op: Op) -> bool:
 
 def read(tensor: Tensor) -> Tensor:
     """A host copy that relies on no kernel of the device but its plain copy."""
-    host = tensor.clone() if tensor.is_cpu else transfer.to_host(tensor, by_span=True)
-    return host.resolve_conj().resolve_neg()
+    return snapshot(tensor).resolve_conj().resolve_neg()
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
@@ -106,7 +107,7 @@ class Reference:
         by_place = {self._places[key]: tensor for key, tensor in self._tensors.items()}
         self._before = {place: read(tensor) for place, tensor in by_place.items()}
         self._written = written_tensors(op, args, kwargs)
-        if any(transfer.span(tensor) < tensor.numel() for tensor in self._written):
+        if any(span(tensor) < tensor.numel() for tensor in self._written):
             raise Declined("several of the elements to write share their memory")
         self._aliases = {key: tensor.detach() for key, tensor in self._tensors.items()}
         # An opaque view may be a copy of its part of the base, which the backend must keep in step.
@@ -187,17 +188,10 @@ class Reference:
             return True
         return any(_has_nonzero(tensor) for tensor in tensors[:1])
 
-    def _on_host(self, change: Callable[[Tensor], Tensor]) -> tuple[list[Any], dict[str, Any]]:
+    def _on_host(self, change: Callable[[Tensor], Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
         hosts = {place: change(tensor) for place, tensor in self._before.items()}
-
-        def stand_in(value: Any) -> Any:
-            if isinstance(value, torch.Generator):
-                return None
-            if isinstance(value, torch.device):
-                return _CPU
-            return map_tensors(lambda tensor: hosts[self._places[id(tensor)]], value)
-
-        return list(map(stand_in, self.args)), {k: stand_in(v) for k, v in self.kwargs.items()}
+        call = read_only(self.args, self.kwargs, lambda tensor: hosts[self._places[id(tensor)]])
+        return call.args, call.kwargs
 
     def _run(self, change: Callable[[Tensor], Tensor]) -> tuple[list[Any], list[Tensor]]:
         """The effects on the CPU, and the arguments that were written there."""
@@ -377,7 +371,7 @@ class Reference:
         tensor, given = self._tensors[key], self._aliases[key]
         if given.shape != tensor.shape or not _skips_memory(given):
             return False
-        return transfer.span(given) != transfer.span(tensor)
+        return span(given) != span(tensor)
 
     def restore(self) -> None:
         """Undo whatever the call did to its arguments."""
@@ -402,11 +396,11 @@ class Reference:
 
 
 def _skips_memory(tensor: Tensor) -> bool:
-    return transfer.span(tensor) > tensor.numel()
+    return span(tensor) > tensor.numel()
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((transfer.span(tensor),), (1,))
+    return tensor.as_strided((span(tensor),), (1,))
 
 
 def _between(tensor: Tensor) -> Tensor:

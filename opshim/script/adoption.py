@@ -10,7 +10,7 @@ A script that does name a device is left alone from that moment, and pays nothin
 
 import enum
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from types import FrameType
 from typing import Any
@@ -26,7 +26,7 @@ from opshim._base.patches import around
 from opshim._torch import scripts
 from opshim._torch.arguments import tensors_in
 from opshim._torch.identity import transplant
-from opshim.script.mixing import Mixer
+from opshim.script.mixing import Mixer, is_shared
 from opshim.script.redirect import Redirect
 
 
@@ -42,6 +42,7 @@ class Adoption(TorchFunctionMode):
         self.state = State.WATCHING
         self._redirect, self._device = redirect, redirect.device
         self._mixer = Mixer(redirect.device, self._move_in_place)
+        self._left_shared = False
         self._hooks = stack.enter_context(ExitStack())
         around(self._hooks, nn.Module, "__call__")(self._call_module)
         if torch.distributed.is_available():
@@ -51,9 +52,10 @@ class Adoption(TorchFunctionMode):
         stack.callback(scripts.withdraw, self)
 
     def notes(self) -> list[str]:
+        notes = ["Models in shared memory stayed on the CPU."] if self._left_shared else []
         if self.state is not State.ADOPTED:
-            return []
-        notes = ["The script names no accelerator, so its models were moved to the device."]
+            return notes
+        notes.append("The script names no accelerator, so its models were moved to the device.")
         if self._mixer.copies:
             notes.append(
                 f"Device tensors were copied to the CPU {self._mixer.copies:,} times "
@@ -81,7 +83,7 @@ class Adoption(TorchFunctionMode):
         elif _is_differentiated(result, args):
             # Training without modules. Only the result tells computing from a look at the shape.
             weights = [t for t in tensors_in(args) if t.is_cpu and t.is_leaf and t.requires_grad]
-            if weights and self.begin():
+            if weights and self._may_move(weights):
                 del result
                 for weight in weights:
                     self._move_in_place(weight)
@@ -105,12 +107,18 @@ class Adoption(TorchFunctionMode):
             self._hooks.callback(register_optimizer_step_pre_hook(_move_optimizer_state).remove)
         return self.state is State.ADOPTED
 
+    def _may_move(self, weights: Iterable[Tensor]) -> bool:
+        if any(map(is_shared, weights)):
+            self._left_shared = True
+            return False
+        return self.begin()
+
     def _adopt(self, module: nn.Module) -> bool:
         """Move a module that is due. Returns whether it is now on the device."""
         weight = next(module.parameters(), None)
         if weight is None:
             return False
-        if weight.is_cpu and self.begin():
+        if weight.is_cpu and self._may_move(module.parameters()):
             with torch.inference_mode(False):
                 module.to(self._device)
             return True

@@ -1,19 +1,14 @@
-"""A call to one of torch's Python functions or ops: what it reads, writes and returns."""
+"""A call to one of torch's Python functions or ops: its name, and the device that it asks for."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import map_tensors, tensors_in, written_tensors
+from opshim._torch.arguments import tensors_in
 from opshim._torch.ops import Op
+from opshim.impls.host.differentiable import Move
 
-_WRITING_OPERATORS = frozenset(
-    {"__setitem__"}
-    | {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")}
-    | {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
-)
 _OPS_OF_OPERATORS = {
     "getitem": "index",
     "setitem": "index_put_",
@@ -32,7 +27,6 @@ _READ_NO_DATA = frozenset(
     | {"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "__len__", "__hash__"}
 )
 _MOVES = frozenset({"to", "type_as", "cpu", "cuda", "_to_copy"})
-_SEEDS = ("gradient", "grad_tensors", "grad_outputs")
 
 
 class Call:
@@ -41,6 +35,7 @@ class Call:
         self._short: str = getattr(func, "__name__", "call").partition(".")[0]
         self.tensors = tensors_in((*self.args, *self.kwargs.values()))
         self.reads_no_data = self._short in _READ_NO_DATA
+        self.sets_attribute = self._short == "__set__"
         self.moves = self._short in _MOVES
 
     @property
@@ -52,16 +47,6 @@ class Call:
         if short.startswith("__") or short in _OPS_OF_OPERATORS:
             short = _OPS_OF_OPERATORS.get(short.strip("_"), short.strip("_"))
         return f"aten::{short if short.isidentifier() else 'call'}"
-
-    @property
-    def written(self) -> list[Tensor]:
-        if isinstance(self.func, Op):
-            return written_tensors(self.func, self.args, self.kwargs)
-        short = self._short
-        in_place = short in _WRITING_OPERATORS or (short[-1:] == "_" and short[-2:] != "__")
-        if in_place or short == "__set__" or self.kwargs.get("inplace"):
-            return tensors_in(self.args[:1] or list(self.kwargs.values())[:1])
-        return tensors_in([self.kwargs.get("out")])
 
     def destination(self) -> torch.device | None:
         """The device that the caller wants the result on, if the call names one."""
@@ -84,29 +69,18 @@ class Call:
         elif not isinstance(self.args[1], Tensor):
             self.args = (self.args[0], torch.device("cpu"), *self.args[2:])
 
-    def replace(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.args, self.kwargs = map_tensors(change, (self.args, self.kwargs))
-
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
 
-    def run_as_it_is(self) -> Any:
-        """Run it, with nothing changed but each seed gradient put beside its output."""
-        for name in _SEEDS:
-            seeds = self.kwargs.get(name)
-            if isinstance(seeds, Tensor):
-                self.kwargs[name] = seeds.to(self.tensors[0].device)
-            elif seeds is not None:
-                pairs = zip(seeds, self.tensors, strict=False)
-                self.kwargs[name] = [s if s is None else s.to(t.device) for s, t in pairs]
-        return self.run()
 
-    @staticmethod
-    def map_result(change: Callable[[Tensor], Tensor], result: Any) -> Any:
-        """`result` with each tensor replaced. Torch's named tuples keep their type."""
-        if isinstance(result, Tensor):
-            return change(result)
-        if not isinstance(result, (list, tuple)) or not tensors_in(result):
-            return result
-        items = [Call.map_result(change, item) for item in result]
-        return type(result)(*items) if hasattr(result, "_make") else type(result)(items)
+def with_seeds_beside(outputs: list[Tensor], kwargs: dict[str, Any], move: Move) -> dict[str, Any]:
+    """The keywords of `backward` or `grad`, with each seed gradient on its output's device."""
+    kwargs = dict(kwargs)
+    for name in ("gradient", "grad_tensors", "grad_outputs"):
+        seeds = kwargs.get(name)
+        if isinstance(seeds, Tensor):
+            kwargs[name] = move(seeds, outputs[0].device)
+        elif seeds is not None:
+            pairs = zip(seeds, outputs, strict=False)
+            kwargs[name] = [s if s is None else move(s, t.device) for s, t in pairs]
+    return kwargs

@@ -18,25 +18,32 @@ class Mirror:
 
     def __init__(self, origin: Tensor, host: Tensor) -> None:
         self._origin, self._strides = origin, host.stride()
+        self.nbytes = host.nbytes
         self._version = version_of(origin)
         vars(host.untyped_storage())["mirror"] = self
 
-    def refresh(self, view: Tensor) -> int:
-        """Bring in what was written on the device. Returns the bytes copied."""
-        if self._version is not None and self._version == version_of(self._origin):
-            return 0
+    def refresh(self, view: Tensor) -> bool:
+        """Bring in what was written on the device. Returns whether anything was."""
         host = self._host(view)
-        return self._copy(host, self._origin, host.requires_grad)
+        if self._version != version_of(self._origin):
+            self._copy(host, self._origin, host.requires_grad)
+            return True
+        # No version counts a write through `.data`, to running statistics or in inference mode.
+        current = self._origin.detach().cpu()
+        if torch.equal(_bytes(current), _bytes(host.detach())):
+            return False
+        with torch.inference_mode(host.is_inference()):
+            host.data.copy_(current)
+        return True
 
-    def write_back(self, view: Tensor) -> int:
+    def write_back(self, view: Tensor) -> None:
         host = self._host(view)
-        return self._copy(self._origin, host, host.requires_grad)
+        self._copy(self._origin, host, host.requires_grad)
 
-    def _copy(self, target: Tensor, source: Tensor, differentiable: bool) -> int:
+    def _copy(self, target: Tensor, source: Tensor, differentiable: bool) -> None:
         with torch.inference_mode(target.is_inference()), torch.set_grad_enabled(differentiable):
             target.copy_(source.to(target.device))
         self._version = version_of(self._origin)
-        return source.nbytes
 
     def _host(self, view: Tensor) -> Tensor:
         """The whole copy. Only as the view's own base does it carry gradients."""
@@ -46,6 +53,11 @@ class Mirror:
             return base
         host = torch.empty(0, dtype=origin.dtype, device="cpu")
         return host.set_(view.untyped_storage(), 0, origin.shape, self._strides)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """For comparing, so that a NaN equals itself."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def mirrors_of(tensors: Iterable[Tensor]) -> Iterator[tuple[Mirror, Tensor]]:

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from opshim._base.errors import UnsupportedOpError
-from opshim._torch.arguments import tensors_in
+from opshim._torch.arguments import map_tensors, tensors_in
 from opshim._torch.identity import is_inside_a_mode, without_subclasses
 from opshim._torch.layouts import memory_ids
 from opshim._torch.temporaries import is_temporary, references
-from opshim.compat.offload.calls import Call
+from opshim.compat.offload.calls import Call, with_seeds_beside
 from opshim.compat.offload.mirrors import Mirror, mirrors_of
+from opshim.impls.host.differentiable import DifferentiableCall
 from opshim.routing.limits import Limits
 from opshim.routing.state import state
 
@@ -60,6 +61,8 @@ class Stranded(Tensor):
 
     def _plain(self) -> Tensor:
         with without_subclasses():
+            if host := _hosts.get(self.home.type):
+                host.refresh([self], host.limits.objection_to(self))
             plain = self.detach()
             if isinstance(self, nn.Parameter):
                 return nn.Parameter(plain, self.requires_grad)
@@ -75,8 +78,7 @@ class Stranded(Tensor):
         return mark(copy.deepcopy(self._plain(), memo), self.home)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        with without_subclasses():
-            return f"{Tensor.__repr__(self.detach())} (on the CPU for {self.home})"
+        return f"{Tensor.__repr__(self._plain().detach())} (on the CPU for {self.home})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
@@ -129,17 +131,25 @@ class Host:
         with without_subclasses():
             call = Call(func, args, kwargs)
             if call.reads_no_data:
-                return self._mark_all(call.run_as_it_is(), home)
-            stranded = [tensor for tensor in call.tensors if isinstance(tensor, Stranded)]
-            objection = next(filter(None, map(self.limits.objection_to, stranded)), "")
-            for mirror, view in mirrors_of(stranded):
-                if copied := mirror.refresh(view):
-                    self.report("aten::copy_", objection, copied)
-            written = any(isinstance(tensor, Stranded) for tensor in call.written)
-            if objection or written or not any(map(self._is_on_device, call.tensors)):
+                result = func(*args, **with_seeds_beside(call.tensors, kwargs, Tensor.to))
+                return _map_result(lambda t: mark(t, home) if t.is_cpu else t, result)
+            offloaded = [tensor for tensor in call.tensors if isinstance(tensor, Stranded)]
+            objection = next(filter(None, map(self.limits.objection_to, offloaded)), "")
+            self.refresh(offloaded, objection)
+            if call.sets_attribute and not isinstance(args[0], Stranded):
+                # Set on a copy of the tensor, the attribute would be lost.
+                return func(args[0], args[1] if objection else self._land(args[1], home))
+            if objection or call.sets_attribute or not any(map(self._is_on_device, call.tensors)):
                 return self._run(call, home, objection)
-            call.replace(lambda t: self._land(t, home) if isinstance(t, Stranded) else t)
-            return call.run()
+            return self._run_on_device(call, home)
+
+    def refresh(self, tensors: list[Tensor], objection: str) -> None:
+        """Bring up to date those of the tensors that are views of a device's tensor."""
+        for mirror, view in mirrors_of(tensors):
+            if mirror.refresh(view):
+                self.report("aten::copy_", objection, mirror.nbytes)
+            else:
+                self.router.recorder.checked_bytes += mirror.nbytes
 
     def run(self, func: Any, args: Any, kwargs: Any, home: torch.device, objection: str) -> Any:
         """Serve a call whose result `home` cannot hold, for the reason `objection`."""
@@ -174,27 +184,22 @@ class Host:
             # A real `.cpu()` makes a new tensor, and the old one must stay marked.
             result = call.run()
             return result.clone() if result is call.args[0] else result
-        copies = {id(t): (t, t.to(_CPU)) for t in call.tensors if self._is_on_device(t)}
-        written = [copies[id(tensor)] for tensor in call.written if id(tensor) in copies]
-        call.replace(lambda tensor: copies[id(tensor)][1] if id(tensor) in copies else tensor)
         call.redirect(self.device_type)
-        result = call.run()
-        given = {id(tensor): tensor for tensor in call.tensors}
+        trip = DifferentiableCall(call.args, call.kwargs, self._to_host)
+        result = trip.run(call.func)
+        copies = trip.copies
+        written = [copies[id(tensor)] for tensor in trip.written if id(tensor) in copies]
+        given = {id(tensor): tensor for tensor in tensors_in((*trip.args, *trip.kwargs.values()))}
         given.update((id(host), tensor) for tensor, host in written)
         shared = set().union(*(memory_ids(t) for t in call.tensors if isinstance(t, Stranded)))
         made = [t for t in tensors_in([result]) if id(t) not in given and t.is_cpu]
         # A view must go on sharing its base's memory, so it stays even if it would fit.
         new = {id(t): t for t in made if not memory_ids(t) or not memory_ids(t) <= shared}
-        if new or copies or call.written:
+        if new or copies or trip.written:
             copied = sum(host.nbytes for _, host in (*copies.values(), *written))
             copied += sum(t.nbytes for t in new.values() if not self.limits.objection_to(t))
             self.report(call.name, objection, copied, time.perf_counter() - started)
-        for tensor, host in written:
-            if tensor.shape != host.shape:
-                tensor.resize_(host.shape)
-            tensor.copy_(host.to(tensor.device))
-        for mirror, view in mirrors_of(call.written):
-            self.report("aten::copy_", objection, mirror.write_back(view))
+        self._write_through_mirrors(trip.written, objection)
         viewed = set().union(*(memory_ids(t) for t in made if self.limits.objection_to(t)))
         for tensor, host in copies.values():
             if host.numel() and memory_ids(host) & viewed and not call.moves:
@@ -206,12 +211,34 @@ class Host:
             stays = id(tensor) not in new or self.limits.objection_to(tensor)
             return mark(tensor, home) if stays else self._land(tensor, destination or home)
 
-        if call.moves and result is call.args[0] and not isinstance(result, Stranded):
+        if call.moves and result is trip.args[0] and not isinstance(result, Stranded):
             # A CPU tensor that was asked to go to the device: the original must stay unmarked.
             result = result.clone()
             new[id(result)] = result
         self.newest = id(result) if id(result) in new else 0
-        return Call.map_result(settle, result)
+        return _map_result(settle, result)
+
+    def _run_on_device(self, call: Call, home: torch.device) -> Any:
+        """For offloaded tensors that would fit, and stay only because they are views."""
+
+        def fetch(tensor: Tensor) -> Tensor:
+            return self._land(tensor, home) if isinstance(tensor, Stranded) else tensor
+
+        trip = DifferentiableCall(call.args, call.kwargs, fetch)
+        result = trip.run(call.func)
+        if written := [tensor for tensor in trip.written if id(tensor) in trip.copies]:
+            self.report(call.name, "", sum(tensor.nbytes for tensor in written))
+            self._write_through_mirrors(written, "")
+            return trip.results(result, lambda tensor: tensor)
+        return result
+
+    def _write_through_mirrors(self, written: list[Tensor], objection: str) -> None:
+        for mirror, view in mirrors_of(written):
+            self.report("aten::copy_", objection, mirror.nbytes)
+            mirror.write_back(view)
+
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        return tensor.to(_CPU) if self._is_on_device(tensor) else tensor
 
     def _is_on_device(self, tensor: Tensor) -> bool:
         return tensor.device.type == self.device_type
@@ -222,5 +249,7 @@ class Host:
             return tensor.detach().to(dtype).to(device).requires_grad_()
         return tensor.resolve_conj().resolve_neg().to(dtype).to(device)
 
-    def _mark_all(self, result: Any, home: torch.device) -> Any:
-        return Call.map_result(lambda t: mark(t, home) if t.is_cpu else t, result)
+
+def _map_result(change: Callable[[Tensor], Tensor], result: Any) -> Any:
+    """A result that holds no tensor, such as a dictionary of hooks, keeps its identity."""
+    return map_tensors(change, result) if tensors_in([result]) else result
