@@ -44,7 +44,7 @@ class Mixer:
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((*args, *kwargs.values()))
         on_host = sum([tensor.is_cpu for tensor in tensors])
-        name = getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "").partition(".")[0]  # An op also names its overload.
         if on_host == len(tensors) or name in _LEFT_ALONE:
             return func(*args, **kwargs)
         if name in _TO_NUMPY:
