@@ -1,6 +1,5 @@
 """Reading text as people's editors and shells save it, and writing it without ever leaving half."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -8,32 +7,22 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import CharsetMatch, from_bytes
+
 from opshim._base.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+# Windows editors call cp1252 ANSI. Latin-1 takes the five bytes that it lacks.
+_SAVED_AS = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1")
 
 
-def encoding_of(data: bytes) -> str:
-    """The Unicode encoding that the start of a file shows; UTF-8 if it shows none."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, mostly-ASCII UTF-16 shows as a zero in every other byte.
-    even, odd = data[0:512:2], data[1:512:2]
-    if odd.count(0) > len(odd) / 2 and 0 not in even:
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 and 0 not in odd:
-        return "utf-16-be"
-    return "utf-8"
+def decode(data: bytes, encodings: tuple[str, ...], sample: int = 512) -> CharsetMatch | None:
+    """The likeliest of the `encodings` that fit all of `data`, by its first `sample` bytes."""
+    # Logs and JSON are not prose, so no reading is refused for the symbols that it holds.
+    return from_bytes(
+        data, 1, sample, threshold=10, cp_isolation=list(encodings), preemptive_behaviour=False
+    ).best()
 
 
 def unreadable(path: StrPath, error: OSError | ValueError) -> InputError:
@@ -60,15 +49,10 @@ def read_text(path: StrPath, limit: int) -> str:
         raise unreadable(path, error) from None
     if oversize or len(data) > limit:
         raise too_large(path, limit)
-    encoding = encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8" or data.startswith(codecs.BOM_UTF8):
-            raise InputError(f"{path} is damaged: it is not valid {encoding.upper()}") from None
-        text = data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file")
+    # JSON opens with an ASCII key, while odd words further on can make a wrong reading look best.
+    reading = decode(data, _SAVED_AS, sample=len('{"format": 1'))
+    if reading is None or "\0" in (text := str(reading)):
+        raise InputError(f"{path} is not a text file: it is not valid UTF-16, UTF-8 or ANSI")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -5,25 +5,24 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from opshim._base.errors import InputError
 from opshim._base.files import read_json, write_atomic
 from opshim.backends.rules import (
     DTYPE_NAMES,
-    Check,
     Condition,
+    Count,
+    DtypeName,
     Fault,
+    OpName,
     Slow,
-    checked,
-    is_count,
-    is_flag,
-    is_op_name,
-    is_text,
-    list_of,
+    parse,
 )
 
 __all__ = ["Condition", "Fault", "Profile", "load_faults", "load_profile", "shipped_profiles"]
@@ -32,23 +31,16 @@ FORMAT = 1
 SIZE_LIMIT = 32 * 2**20
 _SHIPPED = {path.stem: path for path in Path(__file__).parent.glob("*/profiles/*.json")}
 
-_KINDS: dict[str, tuple[Check, str]] = {
-    "name": (is_text, "text"),
-    "backend": (is_text, "text"),
-    "version": (is_text, "text"),
-    "torch_version": (is_text, "text"),
-    "source": (is_text, "text"),
-    "estimate": (is_flag, "true or false"),
-    "fallback": (is_flag, "true or false"),
-    "max_rank": (is_count, "a whole number"),
-    "unsupported_dtypes": DTYPE_NAMES,
-    "lowered_dtypes": DTYPE_NAMES,
-    "storage_only_dtypes": DTYPE_NAMES,
-    "unsupported_aborts": (is_flag, "true or false"),
-    "loses_writes": (is_flag, "true or false"),
-    "autograd_kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
-    "kernels": (list_of(is_op_name), "a list of names such as aten::mm.out"),
-}
+_Ops = Annotated[frozenset[OpName], Meta(description="a list of names such as aten::mm.out")]
+_Dtypes = Annotated[frozenset[DtypeName], DTYPE_NAMES]
+_LIST = Meta(description="a list")
+_PROBE = Meta(description="a list of [op, right, failed, wrong]")
+#: The keys of a saved profile, in order, ahead of its rules.
+_KEYS = (
+    *("name", "backend", "version", "torch_version", "source", "estimate", "fallback", "max_rank"),
+    *("unsupported_dtypes", "lowered_dtypes", "storage_only_dtypes", "unsupported_aborts"),
+    *("loses_writes", "autograd_kernels", "kernels"),
+)
 #: Written only where they say something.
 _OPTIONAL = ("lowered_dtypes", "storage_only_dtypes", "unsupported_aborts", "loses_writes")
 
@@ -63,20 +55,20 @@ class Profile:
     torch_version: str = ""
     source: str = ""
     estimate: bool = False
-    kernels: frozenset[str] = frozenset()
-    autograd_kernels: frozenset[str] = frozenset()
+    kernels: _Ops = frozenset()
+    autograd_kernels: _Ops = frozenset()
     fallback: bool = False
-    unsupported_dtypes: frozenset[str] = frozenset()
-    max_rank: int | None = None
-    faults: tuple[Fault, ...] = ()
-    slow: tuple[Slow, ...] = ()
+    unsupported_dtypes: _Dtypes = frozenset()
+    max_rank: Count | None = None
+    faults: Annotated[tuple[Fault, ...], _LIST] = ()
+    slow: Annotated[tuple[Slow, ...], _LIST] = ()
     #: For each kernel that a probe reached: how many calls were right, failed and were wrong.
     probe: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
     #: The unsupported dtypes that float32 stands for on the device.
-    lowered_dtypes: frozenset[str] = frozenset()
+    lowered_dtypes: _Dtypes = frozenset()
     #: The unsupported dtypes that some adapters say they have. They hold such a tensor exactly,
     #: but compute with it in less precision.
-    storage_only_dtypes: frozenset[str] = frozenset()
+    storage_only_dtypes: _Dtypes = frozenset()
     #: Whether a tensor that it cannot hold ends the process, where other backends raise.
     unsupported_aborts: bool = False
     #: Whether its views are partly copies, and its kernels may replace what they should write.
@@ -84,7 +76,7 @@ class Profile:
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = {"format": FORMAT}
-        for key in _KINDS:
+        for key in _KEYS:
             value = getattr(self, key)
             if value or key not in _OPTIONAL:
                 data[key] = sorted(value) if isinstance(value, frozenset) else value
@@ -105,11 +97,13 @@ class Profile:
                 else "not an opshim profile: it has no 'kernels'"
             )
         _check_format(data, "profile")
-        values = checked("the profile", data, _KINDS)
-        values = {k: frozenset(v) if isinstance(v, tuple) else v for k, v in values.items()}
-        values.setdefault("name", values.get("backend", "profile"))
-        values.setdefault("backend", values["name"])
-        return cls(**values, faults=_faults_of(data), slow=_slow_of(data), probe=_probe_of(data))
+        names = [data[key] for key in ("name", "backend") if data.get(key) is not None] or [
+            "profile"
+        ]
+        plain = {**data, "name": names[0], "backend": names[-1], "probe": None}
+        profile = parse(cls, plain, "the profile", faults=Fault.from_dict, slow=Slow.from_dict)
+        rows = parse(_Probed, data, "the profile").probe
+        return replace(profile, probe={row[0]: row[1:] for row in rows})
 
     def to_json(self) -> str:
         """One kernel or fault a line, so that two releases compare well in any diff tool."""
@@ -123,6 +117,11 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomic(Path(path), self.to_json())
+
+
+@dataclass
+class _Probed:
+    probe: Annotated[tuple[tuple[OpName, Count, Count, Count], ...], _PROBE] = ()
 
 
 @cache
@@ -161,7 +160,11 @@ def load_faults(path: str | os.PathLike[str]) -> tuple[Fault, ...]:
         if not isinstance(data, Mapping) or not isinstance(data.get("ops"), list):
             raise InputError("neither an opshim report nor a profile")
         _check_format(data, "report")
-        return _faults_of(data) if "faults" in data else _faults_of_rows(data["ops"])
+        faults = {
+            "name": "",
+            "faults": data["faults"] if "faults" in data else _faults_of(data["ops"]),
+        }
+        return parse(Profile, faults, "the report", faults=Fault.from_dict).faults
     except InputError as error:
         raise InputError(f"{os.fspath(path)}: {error}") from None
 
@@ -173,7 +176,7 @@ def _shipped(name: str) -> Profile:
 
 def _check_format(data: Mapping[str, Any], what: str) -> None:
     found = data.get("format")
-    if not is_count(found) or not found:
+    if type(found) is not int or found < 1:
         raise InputError(f"not an opshim {what}: it has no 'format' number")
     if found > FORMAT:
         raise InputError(
@@ -181,34 +184,9 @@ def _check_format(data: Mapping[str, Any], what: str) -> None:
         )
 
 
-def _faults_of(data: Mapping[str, Any]) -> tuple[Fault, ...]:
-    faults = data.get("faults", [])
-    if not isinstance(faults, list):
-        raise InputError("'faults' must be a list")
-    return tuple(Fault.from_dict(fault) for fault in faults)
-
-
-def _slow_of(data: Mapping[str, Any]) -> tuple[Slow, ...]:
-    rules = checked("the profile", data, {"slow": (list_of(lambda _: True), "a list")})
-    return tuple(map(Slow.from_dict, rules.get("slow", ())))
-
-
-def _probe_of(data: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    def is_row(row: Any) -> bool:
-        shaped = isinstance(row, list) and len(row) == 4
-        return shaped and is_op_name(row[0]) and all(map(is_count, row[1:]))
-
-    kinds = {"probe": (list_of(is_row), "a list of [op, right, failed, wrong]")}
-    rows = checked("the profile", data, kinds).get("probe", ())
-    return {op: tuple(counts) for op, *counts in rows}
-
-
-def _faults_of_rows(rows: list[Any]) -> tuple[Fault, ...]:
+def _faults_of(rows: list[Any]) -> list[dict[str, Any]]:
     """A report with only the fixed keys has no conditions, so each bad op is avoided wholly."""
     if not all(isinstance(row, Mapping) for row in rows):
         raise InputError("'ops' must be a list of objects")
-    return tuple(
-        Fault.from_dict({key: row.get(key) for key in ("op", "status", "reason")})
-        for row in rows
-        if row.get("status") in ("failed", "wrong")
-    )
+    bad = [row for row in rows if row.get("status") in ("failed", "wrong")]
+    return [{key: row.get(key) for key in ("op", "status", "reason")} for row in bad]

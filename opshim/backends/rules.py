@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import platform
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from opshim._base.errors import InputError
-
-OP_NAME = re.compile(r"\w+::\w+(\.\w+)?", re.ASCII)
+from opshim._base.validation import Record, convert, one_of, types_of
 
 # Besides an argument's name, a condition can be about one of these groups of tensors.
 ANY_TENSOR = "*"
@@ -27,23 +26,34 @@ GROUPS = {
     ANY_WRITTEN: "a written tensor",
 }
 
-Check = Callable[[Any], bool]
+OpName = Annotated[
+    str,
+    Meta(
+        pattern=r"(?a)^\w+::\w+(\.\w+)?\Z",
+        description="a name such as aten::mm or aten::sum.IntList_out",
+    ),
+]
+Count = Annotated[int, Meta(ge=0, description="a whole number")]
+# A misspelt dtype would make its rule match nothing. Those of a later torch must still load.
+DtypeName = Annotated[str, Meta(pattern=r"(?a)^(bool|(q?u?int|b?float|complex|bits)\d\w*)\Z")]
+DTYPE_NAMES = Meta(description="a list of dtype names, such as float64")
 
-
-def is_text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-def is_flag(value: Any) -> bool:
-    return isinstance(value, bool)
-
-
-def is_count(value: Any) -> bool:
-    return type(value) is int and value >= 0
-
-
-def is_op_name(value: Any) -> bool:
-    return is_text(value) and OP_NAME.fullmatch(value) is not None
+_SUBJECT = Meta(
+    pattern=r"^([^\W\d]\w*|\*(input|out|written)?)\Z",
+    description=f"an argument's name or one of {', '.join(GROUPS)}",
+)
+_AXES = Meta(min_length=2, max_length=2, description="a start and a stop: numbers, names or null")
+_Argument = Annotated[str | None, Meta(description="an argument's name")]
+_ArgumentAxis = Annotated[tuple[str, int], Meta(description="an argument's name and an axis")]
+_Number = Annotated[int | float | None, Meta(description="a number")]
+_Values = Annotated[
+    tuple[bool | int | float | str | None, ...],
+    Meta(description="a list of numbers, strings, booleans or null"),
+]
+_RANGE = "a version range such as <=0.2.1"
+_Versions = Annotated[str, Meta(description=_RANGE)]
+_STATUS = one_of(("missing", "failed", "wrong"), "'missing', 'failed' or 'wrong'")
+_EVIDENCE = one_of(("observed", "reported"), "'observed' or 'reported'")
 
 
 def exact_name(name: str) -> str:
@@ -51,60 +61,21 @@ def exact_name(name: str) -> str:
     return name if "." in name else f"{name}.default"
 
 
-def list_of(check: Check) -> Check:
-    return lambda value: isinstance(value, list | tuple) and all(map(check, value))
-
-
-# A misspelt dtype would make its rule match nothing. Those of a later torch must still load.
-_DTYPE = re.compile(r"bool|(q?u?int|b?float|complex|bits)\d\w*", re.ASCII)
-DTYPE_NAMES = (
-    list_of(lambda value: is_text(value) and _DTYPE.fullmatch(value) is not None),
-    "a list of dtype names, such as float64",
-)
-
-
-def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, bool | int | float | str)
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
-
-
-def _pair_of(first: Check, second: Check) -> Check:
-    return lambda value: (
-        isinstance(value, list | tuple) and len(value) == 2 and first(value[0]) and second(value[1])
+def parse(record: type[Record], data: Any, what: str, **lists: Callable[[Any], Any]) -> Record:
+    """A profile or a part of one. `lists` read the items under the keys that hold further parts."""
+    if not isinstance(data, Mapping):
+        raise InputError(f"{what} must be an object, not {type(data).__name__}")
+    nested = [key for key in lists if isinstance(data.get(key), list | tuple)]
+    return convert(
+        {**data, **{key: tuple(map(lists[key], data[key])) for key in nested}},
+        record,
+        lambda key, wanted: f"{what}: {key!r} must be {wanted}, not {data.get(key)!r:.60}",
     )
 
 
-def _is_bound(value: Any) -> bool:
-    return value is None or type(value) is int or is_text(value)
-
-
-def _is_specifier(value: Any) -> bool:
-    try:
-        return is_text(value) and SpecifierSet(value) is not None
-    except InvalidSpecifier:
-        return False
-
-
-def checked(what: str, data: Any, kinds: Mapping[str, tuple[Check, str]]) -> dict[str, Any]:
-    """The keys of `data` that `kinds` names, each checked, with lists made tuples."""
-    if not isinstance(data, Mapping):
-        raise InputError(f"{what} must be an object, not {type(data).__name__}")
-    values = {}
-    for key, (check, expected) in kinds.items():
-        value = data.get(key)
-        if value is None:
-            continue
-        if not check(value):
-            raise InputError(f"{what}: {key!r} must be {expected}, not {value!r:.60}")
-        values[key] = tuple(value) if isinstance(value, list) else value
-    return values
-
-
-def _refuse_unknown(what: str, data: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+def _refuse_unknown(what: str, data: Mapping[str, Any], record: type) -> None:
     # A misspelt key would silently widen the rule to every call.
+    known = types_of(record)
     for key in data:
         if key not in known:
             raise InputError(f"{what} has the unknown key {key!r:.40}; known: {', '.join(known)}")
@@ -117,39 +88,6 @@ def _set_fields(record: Any) -> dict[str, Any]:
         for field, value in values
         if value != field.default
     }
-
-
-_CONDITION_KINDS: dict[str, tuple[Check, str]] = {
-    "arg": (
-        lambda value: is_text(value) and (value in GROUPS or value.isidentifier()),
-        f"an argument's name or one of {', '.join(GROUPS)}",
-    ),
-    "dtype": DTYPE_NAMES,
-    "rank": (list_of(is_count), "a list of ranks"),
-    "axes": (_pair_of(_is_bound, _is_bound), "a start and a stop: numbers, names or null"),
-    "times": (_pair_of(is_text, lambda axis: type(axis) is int), "an argument's name and an axis"),
-    "min_rank": (is_count, "a whole number"),
-    "max_size": (is_count, "a whole number"),
-    "min_size": (is_count, "a whole number"),
-    "min_numel": (is_count, "a whole number"),
-    "contiguous": (is_flag, "true or false"),
-    "empty": (is_flag, "true or false"),
-    "shape_unlike": (is_text, "an argument's name"),
-    "dtype_unlike": (is_text, "an argument's name"),
-    "promotes": (is_text, "an argument's name"),
-    "holds": (is_text, "an argument's name"),
-    "indivisible_by": (is_text, "an argument's name"),
-    "not_dividing": (is_text, "an argument's name"),
-    "on_cpu": (is_flag, "true or false"),
-    "offset": (is_flag, "true or false"),
-    "unaligned": (lambda value: is_count(value) and value > 0, "a number of bytes"),
-    "items": (list_of(_is_plain), "a list of numbers, strings, booleans or null"),
-    "above": (_is_number, "a number"),
-    "below": (_is_number, "a number"),
-    "number": (is_flag, "true or false"),
-    "given": (is_flag, "true or false"),
-    "value": (list_of(_is_plain), "a list of numbers, strings, booleans or null"),
-}
 
 
 _PHRASES: dict[str, Any] = {
@@ -191,33 +129,33 @@ def _phrase(test: str, value: Any) -> str:
 class Condition:
     """Holds when the argument `arg`, or one tensor of it, passes every test that is set."""
 
-    arg: str = ANY_TENSOR
-    dtype: tuple[str, ...] = ()
-    rank: tuple[int, ...] = ()
-    min_rank: int | None = None
-    min_size: int | None = None
-    min_numel: int | None = None
+    arg: Annotated[str, _SUBJECT] = ANY_TENSOR
+    dtype: Annotated[tuple[DtypeName, ...], DTYPE_NAMES] = ()
+    rank: Annotated[tuple[Count, ...], Meta(description="a list of ranks")] = ()
+    min_rank: Count | None = None
+    min_size: Count | None = None
+    min_numel: Count | None = None
     contiguous: bool | None = None
     empty: bool | None = None
-    shape_unlike: str | None = None
-    dtype_unlike: str | None = None
-    holds: str | None = None
+    shape_unlike: _Argument = None
+    dtype_unlike: _Argument = None
+    holds: _Argument = None
     given: bool | None = None
-    value: tuple[Any, ...] = ()
+    value: _Values = ()
     #: The slice of the shape that `min_rank`, `min_size`, `max_size` and `min_numel` measure.
-    axes: tuple[int | str | None, ...] = ()
+    axes: Annotated[tuple[int | str | None, ...], _AXES] = ()
     #: An argument and its axis, whose size multiplies the count that `min_numel` tests.
-    times: tuple[Any, ...] = ()
-    max_size: int | None = None
-    indivisible_by: str | None = None
-    not_dividing: str | None = None
+    times: _ArgumentAxis = ()  # type: ignore[assignment]
+    max_size: Count | None = None
+    indivisible_by: _Argument = None
+    not_dividing: _Argument = None
     on_cpu: bool | None = None
     offset: bool | None = None
-    items: tuple[Any, ...] = ()
-    unaligned: int | None = None
-    above: float | None = None
-    below: float | None = None
-    promotes: str | None = None
+    items: _Values = ()
+    unaligned: Annotated[int, Meta(gt=0, description="a number of bytes")] | None = None
+    above: _Number = None
+    below: _Number = None
+    promotes: _Argument = None
     number: bool | None = None
 
     def __str__(self) -> str:
@@ -234,28 +172,9 @@ class Condition:
 
     @classmethod
     def from_dict(cls, data: Any, what: str = "a condition") -> Condition:
-        values = checked(what, data, _CONDITION_KINDS)
-        _refuse_unknown(what, data, _CONDITION_KINDS)
-        return cls(**values)
-
-
-_FAULT_KINDS: dict[str, tuple[Check, str]] = {
-    "op": (is_op_name, "a name such as aten::mm or aten::sum.IntList_out"),
-    "status": (
-        lambda value: value in ("failed", "wrong", "missing"),
-        "'failed', 'wrong' or 'missing'",
-    ),
-    "reason": (is_text, "text"),
-    "evidence": (lambda value: value in ("observed", "reported"), "'observed' or 'reported'"),
-    "when": (lambda value: isinstance(value, list | tuple), "a list of conditions"),
-    "inference_mode": (is_flag, "true or false"),
-    "aborts": (is_flag, "true or false"),
-    "avoid": (list_of(is_text), "a list of routes"),
-    "versions": (_is_specifier, "a version range such as <=0.2.1"),
-    "torch_versions": (_is_specifier, "a version range such as <2.5"),
-    "macos_versions": (_is_specifier, "a version range such as <15"),
-    "source": (is_text, "text"),
-}
+        condition = parse(cls, data, what)
+        _refuse_unknown(what, data, cls)
+        return condition
 
 
 @dataclass(frozen=True)
@@ -265,18 +184,18 @@ class Fault:
     An `op` without an overload covers all its overloads; `.default` names the nameless one alone.
     """
 
-    op: str
-    status: str
+    op: OpName
+    status: Annotated[str, _STATUS]
     reason: str = ""
-    evidence: str = "observed"
-    when: tuple[Condition, ...] = ()
+    evidence: Annotated[str, _EVIDENCE] = "observed"
+    when: Annotated[tuple[Condition, ...], Meta(description="a list of conditions")] = ()
     inference_mode: bool | None = None
     aborts: bool = False
     #: Routes that were seen to go wrong on such a call too.
-    avoid: tuple[str, ...] = ()
-    versions: str = ""
-    torch_versions: str = ""
-    macos_versions: str = ""
+    avoid: Annotated[tuple[str, ...], Meta(description="a list of routes")] = ()
+    versions: _Versions = ""
+    torch_versions: _Versions = ""
+    macos_versions: _Versions = ""
     #: Where a fault that is only reported can be read about.
     source: str = ""
 
@@ -302,26 +221,18 @@ class Fault:
 
     @classmethod
     def from_dict(cls, data: Any) -> Fault:
-        return cls(**_rule_values("fault", data, _FAULT_KINDS, "status", "a 'status'"))
-
-
-_SLOW_KINDS: dict[str, tuple[Check, str]] = {
-    "op": _FAULT_KINDS["op"],
-    "platforms": (list_of(is_text), "a list of names of OpenCL platforms"),
-    "when": _FAULT_KINDS["when"],
-    "versions": _FAULT_KINDS["versions"],
-}
+        return _rule(cls, data, "fault", "status", "a 'status'")
 
 
 @dataclass(frozen=True)
 class Slow:
     """A kernel that is right, but much slower than opshim's on the calls that meet `when`."""
 
-    op: str
+    op: OpName
     #: The OpenCL platforms on which that was measured. It may not hold on any other.
-    platforms: tuple[str, ...]
-    when: tuple[Condition, ...] = ()
-    versions: str = ""
+    platforms: Annotated[tuple[str, ...], Meta(description="a list of names of OpenCL platforms")]
+    when: Annotated[tuple[Condition, ...], Meta(description="a list of conditions")] = ()
+    versions: _Versions = ""
 
     def applies_to(self, backend_version: str | None, torch_version: str | None) -> bool:
         return _within(backend_version, self.versions)
@@ -331,19 +242,22 @@ class Slow:
 
     @classmethod
     def from_dict(cls, data: Any) -> Slow:
-        return cls(**_rule_values("slow kernel", data, _SLOW_KINDS, "platforms", "'platforms'"))
+        return _rule(cls, data, "slow kernel", "platforms", "'platforms'")
 
 
-def _rule_values(
-    noun: str, data: Any, kinds: Mapping[str, tuple[Check, str]], needed: str, wording: str
-) -> dict[str, Any]:
-    values = checked(f"a {noun}", data, kinds)
-    if "op" not in values or needed not in values:
+def _rule(record: type[Record], data: Any, noun: str, needed: str, wording: str) -> Record:
+    op = data.get("op") if isinstance(data, Mapping) else ""
+    if isinstance(data, Mapping) and (op is None or data.get(needed) is None):
         raise InputError(f"a {noun} needs an 'op' and {wording}")
-    what = f"the {noun} of {values['op']}"
-    _refuse_unknown(what, data, kinds)
-    values["when"] = tuple(Condition.from_dict(item, what) for item in values.get("when", ()))
-    return values
+    what = f"the {noun} of {op}" if isinstance(op, str) and op.isprintable() and op else f"a {noun}"
+    rule = parse(record, data, what, when=lambda item: Condition.from_dict(item, what))
+    _refuse_unknown(what, data, record)
+    for key in ("versions", "torch_versions", "macos_versions"):
+        try:
+            SpecifierSet(data.get(key) or "")
+        except InvalidSpecifier:
+            raise InputError(f"{what}: {key!r} must be {_RANGE}, not {data[key]!r:.60}") from None
+    return rule
 
 
 def _within(version: str | None, specifier: str) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
+
+import msgspec
 
 from opshim._base import files
 from opshim._base.errors import InputError
@@ -128,22 +130,10 @@ class Results:
         data = files.read_json(Path(path), _SIZE_LIMIT)
         try:
             if data["format"] == FORMAT:
+                msgspec.convert(data, cls)
+                # Unlike msgspec, the constructors refuse a key that they do not know.
                 outcomes = [Outcome.from_dict(item) for item in data["outcomes"]]
-                results = cls(Plan(**data["plan"]), outcomes, data["torch_version"])
-                parts = [results.plan, *outcomes, *(f for o in outcomes for f in o.failures)]
-                if all(map(_is_well_typed, parts)):
-                    return results
-        except (KeyError, TypeError):
+                return cls(Plan(**data["plan"]), outcomes, data["torch_version"])
+        except (KeyError, TypeError, ValueError):
             pass
         raise InputError(f"{path} does not hold conformance results of format {FORMAT}")
-
-
-def _is_well_typed(record: Any) -> bool:
-    """Whether each field holds the outer type that its annotation names."""
-    for each in fields(record):
-        value = getattr(record, each.name)
-        held = "None" if value is None else type(value).__name__
-        allowed = [kind.partition("[")[0] for kind in str(each.type).split(" | ")]
-        if held not in allowed and (held, allowed) != ("int", ["float"]):
-            return False
-    return True

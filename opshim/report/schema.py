@@ -1,10 +1,13 @@
 """What a saved report must hold. Each error names the first thing that is wrong, and where."""
 
 import json
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from opshim._base.errors import InputError
+from opshim._base.validation import convert, one_of
 
 FORMAT = 1
 SIZE_LIMIT = 64 * 2**20
@@ -19,53 +22,50 @@ FOR_SPEED = "opshim's kernels are faster here"
 
 _DEEPEST = 64  # unknown keys are copied and saved again, both by recursion
 
-
-class _Rule(NamedTuple):
-    wanted: str
-    accepts: Callable[[Any], bool]
-
-
-def _one_of(choices: tuple[str, ...]) -> _Rule:
-    return _Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
+_Text = Annotated[str, Meta(description="a string")]
+_Texts = Annotated[tuple[str, ...], Meta(description="a list of strings")]
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1, description="a whole number, 0 or more")]
+_Time = Annotated[float, Meta(ge=0, lt=2.0**63, description="a number, 0 or more")]
+_Phase = Annotated[str, one_of(PHASES, "a phase")]
+_Once = Annotated[str, one_of(("once",), '"once"')]
 
 
-def _list_of(wanted: str, item: _Rule) -> _Rule:
-    return _Rule(wanted, lambda value: isinstance(value, list) and all(map(item.accepts, value)))
+@dataclass
+class _Report:
+    backend: dict
+    ops: list
+    environment: dict | None = None
+    faults: Annotated[tuple[dict, ...], Meta(description="a list of objects")] = ()
+    notes: _Texts = ()
+    traced: bool = True
+    verified: Annotated[bool | _Once, Meta(description='true, false or "once"')] = False
+    seconds: _Time = 0
+    error: _Text = ""
 
 
-_TEXT = _Rule("a string", lambda value: isinstance(value, str))
-_NAME = _Rule("a name", lambda value: isinstance(value, str) and bool(value.strip()))
-_FLAG = _Rule("true or false", lambda value: isinstance(value, bool))
-_OBJECT = _Rule("an object", lambda value: isinstance(value, dict))
-_LIST = _Rule("a list", lambda value: isinstance(value, list))
-_COUNT = _Rule("a whole number, 0 or more", lambda value: type(value) is int and 0 <= value < 2**63)
-_TIME = _Rule("a number, 0 or more", lambda v: type(v) in (int, float) and 0 <= v < 2**63)
-_TEXTS = _list_of("a list of strings", _TEXT)
+@dataclass
+class _Backend:
+    name: _Text
+    emulated: bool
+    version: _Text = ""
+    device: _Text = ""
 
-_REPORT = {"backend": _OBJECT, "ops": _LIST}
-_REPORT_OPTIONAL = {
-    "environment": _OBJECT,
-    "faults": _list_of("a list of objects", _OBJECT),
-    "notes": _TEXTS,
-    "traced": _FLAG,
-    "verified": _Rule('true, false or "once"', lambda v: isinstance(v, bool) or v == "once"),
-    "seconds": _TIME,
-    "error": _TEXT,
-}
-_BACKEND = {"name": _TEXT, "emulated": _FLAG}
-_BACKEND_OPTIONAL = {"version": _TEXT, "device": _TEXT}
-_ROW = {"op": _NAME, "status": _one_of(STATUSES), "route": _one_of(ROUTES), "calls": _COUNT}
-_ROW_OPTIONAL = {
-    "phases": _list_of(f"a list of {', '.join(PHASES)}", _one_of(PHASES)),
-    "via": _TEXTS,
-    "seconds": _TIME,
-    "bytes_copied": _COUNT,
-    "modules": _TEXTS,
-    "lines": _TEXTS,
-    "signatures": _TEXTS,
-    "reason": _TEXT,
-    "reproduction": _TEXT,
-}
+
+@dataclass
+class _Row:
+    op: Annotated[str, Meta(pattern=r"\S", description="a name")]
+    status: Annotated[str, one_of(STATUSES, f"one of {', '.join(STATUSES)}")]
+    route: Annotated[str, one_of(ROUTES, f"one of {', '.join(ROUTES)}")]
+    calls: _Count
+    phases: Annotated[tuple[_Phase, ...], Meta(description=f"a list of {', '.join(PHASES)}")] = ()
+    via: _Texts = ()
+    seconds: _Time = 0
+    bytes_copied: _Count = 0
+    modules: _Texts = ()
+    lines: _Texts = ()
+    signatures: _Texts = ()
+    reason: _Text = ""
+    reproduction: _Text = ""
 
 
 def least_verified(levels: list[Any]) -> Any:
@@ -101,34 +101,25 @@ def check_report(data: Any, source: str) -> None:
         raise InputError(f"{source} is damaged: it is nested more than {_DEEPEST} deep")
     if "ops" not in data and (kind := kind_of(data)):
         raise InputError(f"{source} is a {kind}, not a report")
-    _check(data, _REPORT, _REPORT_OPTIONAL, source, "")
-    _check(data["backend"], _BACKEND, _BACKEND_OPTIONAL, source, "backend.")
+    _check(data, _Report, source, "")
+    _check(data["backend"], _Backend, source, "backend.")
     seen = set()
     for index, row in enumerate(data["ops"]):
         if not isinstance(row, dict):
             raise InputError(f"{source} is damaged: ops[{index}] is {_quote(row)}, not an object")
-        _check(row, _ROW, _ROW_OPTIONAL, source, f"ops[{index}].")
+        _check(row, _Row, source, f"ops[{index}].")
         key = row["op"], row["status"], row["route"]
         if key in seen:
             raise InputError(f"{source} is damaged: ops[{index}] repeats the row {_quote(key)}")
         seen.add(key)
 
 
-def _check(
-    data: dict[str, Any],
-    required: dict[str, _Rule],
-    optional: dict[str, _Rule],
-    source: str,
-    prefix: str,
-) -> None:
-    for key, rule in (required | optional).items():
-        if key in optional and data.get(key) is None:
-            continue
-        if key not in data:
-            raise InputError(f"{source} is damaged: {prefix}{key} is missing")
-        if not rule.accepts(data[key]):
-            found = _quote(data[key])
-            raise InputError(f"{source} is damaged: {prefix}{key} is {found}, not {rule.wanted}")
+def _check(data: dict[str, Any], record: type, source: str, prefix: str) -> None:
+    def complain(key: str, wanted: str) -> str:
+        found = f"{_quote(data[key])}, not {wanted}" if key in data else "missing"
+        return f"{source} is damaged: {prefix}{key} is {found}"
+
+    convert(data, record, complain)
 
 
 def _too_deep(data: Any) -> bool:

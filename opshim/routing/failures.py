@@ -6,6 +6,7 @@ import sys
 import torch
 
 from opshim._base.errors import OpshimError
+from opshim._base.files import decode
 
 _NOT_A_GAP = re.compile(
     r"out.of.(\w+.)?(memory|resources)|not enough .{0,30}memory|(could not|can't|cannot|failed to) "
@@ -30,13 +31,7 @@ def _decoded(data: bytes) -> str:
     """Windows words its errors in the system's code page, which torch takes for UTF-8."""
     if sys.platform == "win32":
         return data.decode("mbcs", errors="replace")
-    # Only Latin alphabets use their upper half one or two letters at a time.
-    for encoding in ("gbk", "cp1251") if re.search(rb"[\x80-\xff]{3}", data) else ():
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return data.decode("cp1252", errors="replace")
+    return str(decode(data, ("gbk", "cp1251", "cp1252")) or data)
 
 
 def mark_final(error: BaseException) -> None:

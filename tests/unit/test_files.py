@@ -1,5 +1,6 @@
 """Reading files as people save them, and writing them whole or not at all."""
 
+import json
 import os
 
 import pytest
@@ -17,6 +18,17 @@ TEXT = '{\n"name": "Ren\u00e9e"\n}\n'
 def test_encodings_and_newlines(encoding, newline, tmp_path):
     (tmp_path / "a").write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert read_json(tmp_path / "a", 1000) == {"name": "Ren\u00e9e"}
+
+
+@pytest.mark.parametrize("indent", [None, 1, 2, 4, "\t"])
+@pytest.mark.parametrize("word", ["\u00b1\u00d7\u00f7", "\u53c2\u6570", "\u2501" * 9, "\U0001f600"])
+def test_odd_words_do_not_sway_the_encoding(word, indent, tmp_path):
+    text = json.dumps({"format": 1, "name": word}, indent=indent, ensure_ascii=False)
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "cp1252"):
+        for ending in ("", " "):  # only an even number of bytes can pass for UTF-16
+            data = (text + ending).encode(encoding, "replace")
+            (tmp_path / "a").write_bytes(data)
+            assert read_json(tmp_path / "a", 1000) == json.loads(data.decode(encoding))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from opshim._base.errors import InputError
-from opshim._base.files import encoding_of, too_large
+from opshim._base.files import decode, too_large
 
 SIZE_LIMIT = 2**30
 CHUNK = 2**20
@@ -37,7 +37,8 @@ _PREFIX = re.compile(
     % (_LEVEL, _LEVEL),
     re.VERBOSE,
 )
-_PLAIN = bytes.maketrans(b'`"\t\r' + bytes(range(128, 256)), b"'' \n" + b"~" * 128)
+_QUOTES = b'`"\x18\x19\x1c\x1d'  # with what remains of the curly ones in UTF-16 without a mark
+_PLAIN = bytes.maketrans(_QUOTES + b"\t\r" + bytes(range(128, 256)), b"'" * 6 + b" \n" + b"~" * 128)
 # ASCII that was appended to a UTF-16 file decodes to a run of these.
 _MISREAD = re.compile("[\u0900-\u7e7e]{24,}")
 # In Shift JIS the second byte of a curly quote is a letter.
@@ -74,14 +75,16 @@ def _narrowed(file: BinaryIO, name: str) -> Iterator[bytes]:
             raise InputError(f"{name} is {what}: explain reads plain text")
     if _SAVED.match(chunk[:200].replace(b"\0", b"")):
         raise InputError(f"{name} is a report or a profile, not a log: see `opshim report --help`")
-    encoding = encoding_of(chunk)
+    # Only a byte-order mark shows these. Without one, dropping the zeros brings out the ASCII.
+    reading = decode(chunk[:512], ("utf_16", "utf_32"))
+    encoding = reading.encoding if reading else "utf_8"
     decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
     total = 0
     while chunk:
         total += len(chunk)
         if total > SIZE_LIMIT:
             raise too_large(name, SIZE_LIMIT)
-        if encoding != "utf-8":
+        if encoding != "utf_8":
             text = decoder.decode(chunk)
             if not text.isascii():
                 text = _MISREAD.sub(lambda run: _reread(run[0], encoding), text)
@@ -92,7 +95,7 @@ def _narrowed(file: BinaryIO, name: str) -> Iterator[bytes]:
 
 
 def _reread(run: str, encoding: str) -> str:
-    data = run.encode(encoding)
+    data = run.encode(encoding).removeprefix(codecs.BOM)
     return data.decode() if data.isascii() else run
 
 
