@@ -19,32 +19,32 @@ from opshim.compat import (
     workarounds,
 )
 from opshim.compat.offload import guards, precision
-from opshim.compat.offload.tensors import Host
+from opshim.compat.offload.tensors import Offloader
 
 
 def install(stack: ExitStack, router: Any) -> None:
     """Complete the router's backend until `stack` closes."""
     backend = router.backend
     out_of_tree = backend.device_type == private_device_type()
-    host = Host(router)
-    if not out_of_tree and not host.limits.exist:
+    offloader = Offloader(router)
+    if not out_of_tree and not offloader.limits.exist:
         return
-    host.open(stack)
+    offloader.open(stack)
     keep_scriptable(stack)
     moving.install(stack, backend.device_type)
     # First, so that every other guard stands in front of kernels that keep their writes.
     if backend.profile and backend.profile.loses_writes and not backend.emulated:
         opaque_views.install(stack, backend)
         opaque_writes.install(stack, backend)
-    guards.install(stack, host)
-    precision.install(stack, host)
-    dense_paths.install(stack, host)
-    checkpoints.install(stack, host)
+    guards.install(stack, offloader)
+    precision.install(stack, offloader)
+    dense_paths.install(stack, offloader)
+    checkpoints.install(stack, offloader)
     if backend.is_embedded:
         safe_interrupts(stack)
     if out_of_tree:
         device_module.install(stack, backend)
         generators.install(stack, router)
-        mixed_precision.install(stack, host)
+        mixed_precision.install(stack, offloader)
         workarounds.install(stack, backend)
         hub_kernels.install(stack, backend.device_type)

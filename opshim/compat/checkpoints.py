@@ -8,15 +8,15 @@ from torch import Tensor
 
 from opshim._torch import serialization
 from opshim._torch.arguments import has_storage
-from opshim.compat.offload.tensors import Host, mark
+from opshim.compat.offload.tensors import Offloader, mark
 from opshim.impls.host import transfer
 
 
-def install(stack: ExitStack, host: Host) -> None:
-    limits = host.limits
+def install(stack: ExitStack, offloader: Offloader) -> None:
+    limits = offloader.limits
 
     def wanted(storage: Any, location: Any) -> bool:
-        if str(location).partition(":")[0] != host.device_type:
+        if str(location).partition(":")[0] != offloader.device_type:
             return False
         # pytorch_dlprim cannot allocate an empty storage.
         if limits.dense or not storage.nbytes():
@@ -26,7 +26,7 @@ def install(stack: ExitStack, host: Host) -> None:
     def place(tensor: Tensor, storage: Any, device: torch.device) -> Tensor:
         device = torch.device(device.type, device.index or 0)
         if objection := limits.objection_to(tensor):
-            host.report("aten::_to_copy", objection)
+            offloader.report("aten::_to_copy", objection)
             return mark(tensor, device)
         # One copy for each storage, so that tensors that shared memory still do.
         copies = vars(storage).setdefault("copies", {})
@@ -40,5 +40,5 @@ def install(stack: ExitStack, host: Host) -> None:
         )
         return transfer.flip_lazy_bits(view, tensor).detach()
 
-    serialization.save_from_host(stack, host.device_type)
+    serialization.save_from_host(stack, offloader.device_type)
     serialization.load_through_host(stack, wanted, place)

@@ -10,7 +10,7 @@ from opshim._torch.arguments import map_tensors
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.layouts import holds_nested_tensors
 from opshim._torch.schema import describe
-from opshim.compat.offload.tensors import Host
+from opshim.compat.offload.tensors import Offloader
 
 aten = torch.ops.aten
 
@@ -25,8 +25,8 @@ def _group_norm(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return y.to(x.dtype), mean.to(kept), rstd.to(kept)
 
 
-def install(stack: ExitStack, host: Host) -> None:
-    kernels, backend = Kernels(stack), host.router.backend
+def install(stack: ExitStack, offloader: Offloader) -> None:
+    kernels, backend = Kernels(stack), offloader.router.backend
     if not holds_nested_tensors(backend.key):
         # `nn.TransformerEncoder` asks this before it packs a padded batch.
         kernels.override(
@@ -34,12 +34,14 @@ def install(stack: ExitStack, host: Host) -> None:
         )
     if not has_kernel(aten.native_group_norm.default.name(), backend.key):
         kernels.intercept(aten.native_group_norm.default, backend.key, _group_norm)
-    if not host.limits.sparse:
+    if not offloader.limits.sparse:
         return
 
     # A sparse gradient would have to stay on the CPU, and autograd wants it beside its weight.
     def note() -> None:
-        host.router.recorder.note("Embeddings with sparse=True got dense gradients on the device.")
+        offloader.router.recorder.note(
+            "Embeddings with sparse=True got dense gradients on the device."
+        )
 
     def dense_gradient(*args: Any) -> Tensor:
         note()

@@ -12,7 +12,7 @@ from opshim._torch import autocast
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel, Kernels, registered
 from opshim._torch.ops import lookup
-from opshim.compat.offload.tensors import Host
+from opshim.compat.offload.tensors import Offloader
 
 # Torch's table says which ops have a rule, but not which rule. Those not named here get float32.
 _LOWERED = frozenset(
@@ -31,8 +31,8 @@ _WIDENED = frozenset(
 _LEFT_ALONE = frozenset({"cat", "stack"})
 
 
-def install(stack: ExitStack, host: Host) -> None:
-    backend = host.router.backend
+def install(stack: ExitStack, offloader: Offloader) -> None:
+    backend = offloader.router.backend
     if backend.profile is not None and "bfloat16" in backend.profile.lowered_dtypes:
         # Torch would warn and switch autocast off, and the report would not know.
         @around(stack, getattr(torch, backend.device_type), "get_amp_supported_dtype")
@@ -47,11 +47,11 @@ def install(stack: ExitStack, host: Host) -> None:
     for name in registered("AutocastCUDA") | registered("AutocastCPU"):
         short = name.partition("::")[2].partition(".")[0]
         if short not in _LEFT_ALONE and not short.startswith(("cudnn", "miopen", "mkldnn")):
-            kernels.register(name, key, _casting(name, short, host, key))
+            kernels.register(name, key, _casting(name, short, offloader, key))
 
 
-def _casting(name: str, short: str, host: Host, key: str) -> Kernel:
-    without_autocast, device_type = autocast.excluding(key), host.device_type
+def _casting(name: str, short: str, offloader: Offloader, key: str) -> Kernel:
+    without_autocast, device_type = autocast.excluding(key), offloader.device_type
 
     def is_eligible(tensor: Tensor) -> bool:
         floating = tensor.is_floating_point() and tensor.dtype is not torch.float64
@@ -61,7 +61,7 @@ def _casting(name: str, short: str, host: Host, key: str) -> Kernel:
         op: Any = lookup(name)
         dtype = torch.float32
         if short in _LOWERED:
-            dtype = host.limits.lowered(torch.get_autocast_dtype(device_type))
+            dtype = offloader.limits.lowered(torch.get_autocast_dtype(device_type))
         elif short in _WIDENED:
             given = [t.dtype for t in tensors_in((*args, *kwargs.values())) if is_eligible(t)]
             dtype = reduce(torch.promote_types, given, given[0] if given else dtype)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch import identity
-from opshim.compat.offload.tensors import Stranded, mark, unmark
+from opshim.compat.offload.tensors import OffloadedTensor, mark, unmark
 
 
 def install(stack: ExitStack, device_type: str) -> None:
@@ -43,7 +43,7 @@ def install(stack: ExitStack, device_type: str) -> None:
             return converted
         with identity.without_subclasses():
             grad = tensor.grad
-            if grad is not None and isinstance(tensor, Stranded):
+            if grad is not None and isinstance(tensor, OffloadedTensor):
                 mark(grad, tensor.home)
         if not take_over(tensor, converted):
             return converted

@@ -29,7 +29,7 @@ _READ_NO_DATA = frozenset(
 _MOVES = frozenset({"to", "type_as", "cpu", "cuda", "_to_copy"})
 
 
-class Call:
+class FunctionCall:
     def __init__(self, func: Any, args: Any, kwargs: Any) -> None:
         self.func, self.args, self.kwargs = func, tuple(args), dict(kwargs)
         self._short: str = getattr(func, "__name__", "call").partition(".")[0]

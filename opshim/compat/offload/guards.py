@@ -22,7 +22,7 @@ from opshim._torch.ops import Op, all_op_names, lookup
 from opshim._torch.schema import describe
 from opshim.backends.faults import dtype_name
 from opshim.compat.offload import operands
-from opshim.compat.offload.tensors import Host
+from opshim.compat.offload.tensors import Offloader
 from opshim.routing import Gap
 from opshim.routing.state import state
 
@@ -45,21 +45,23 @@ _ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided")
 _ALLOCATORS_FROM_TENSORS = ("aten::new_empty", "aten::new_empty_strided")
 
 
-def install(stack: ExitStack, host: Host) -> None:
-    kernels, limits, key = Kernels(), host.limits, host.router.backend.key
+def install(stack: ExitStack, offloader: Offloader) -> None:
+    kernels, limits, key = Kernels(), offloader.limits, offloader.router.backend.key
     stack.callback(kernels.remove)
     if limits.sparse:
-        _sparse(kernels, host, key)
+        _sparse(kernels, offloader, key)
     # An embedded device has no pinned memory, which torch wants for a non-blocking copy.
-    if limits.dense or (host.router.backend.is_embedded and not has_kernel("aten::_to_copy", key)):
-        kernels.intercept(aten._to_copy.default, key, _copier(host))
+    if limits.dense or (
+        offloader.router.backend.is_embedded and not has_kernel("aten::_to_copy", key)
+    ):
+        kernels.intercept(aten._to_copy.default, key, _copier(offloader))
     if not limits.dense:
         return
     for prefixes, dtype in ((_MAKE_COMPLEX, torch.complex64), (_MAKE_FLOAT64, torch.float64)):
         if dtype in limits.dtypes:
             for op in _named(prefixes):
-                _always(kernels, host, op, (key, "Autograd" + key), dtype)
-    differentiable = operands.handlers(host)
+                _always(kernels, offloader, op, (key, "Autograd" + key), dtype)
+    differentiable = operands.handlers(offloader)
     for op in autograd_guards.ops_taking_a_dtype():
         name = op.name()
         if name in _ALLOCATORS or name.startswith(("aten::to.", "aten::_to_")) or "sparse" in name:
@@ -68,9 +70,9 @@ def install(stack: ExitStack, host: Host) -> None:
         if "device" in schema.names and name not in _ALLOCATORS_FROM_TENSORS:
             # An implicit composite only calls another of these.
             if not has_kernel(name, IMPLICIT):
-                kernels.intercept(op, key, _by_arguments(host, op))
+                kernels.intercept(op, key, _by_arguments(offloader, op))
         elif "Tensor" in schema.arguments[0].type:
-            differentiable[op] = _by_arguments(host, op)
+            differentiable[op] = _by_arguments(offloader, op)
     for op, handler in differentiable.items():
         autograd_guards.above_autograd(kernels, op, key, handler)
 
@@ -84,12 +86,12 @@ def install(stack: ExitStack, host: Host) -> None:
     eager.on_inference_mode(stack, watch_below_autograd)
     if limits.aborts:
         for op in (aten.empty.memory_format, aten.empty_strided.default):
-            kernels.intercept(op, key, _allocator(host, op))
+            kernels.intercept(op, key, _allocator(offloader, op))
     else:
-        _from_python(stack, host)
+        _from_python(stack, offloader)
     if limits.is_unsupported(torch.float64):
-        autograd_guards.print_without_float64(stack, host.device_type)
-        if "aten::rsub.Scalar" in host.router.backend.kernels():
+        autograd_guards.print_without_float64(stack, offloader.device_type)
+        if "aten::rsub.Scalar" in offloader.router.backend.kernels():
             kernels.intercept(aten.rsub.Scalar, key, _subtract_from_number)
 
 
@@ -104,47 +106,49 @@ def _named(prefixes: tuple[str, ...]) -> list[Op]:
     return found
 
 
-def _always(kernels: Kernels, host: Host, op: Any, keys: Any, dtype: torch.dtype | None) -> None:
+def _always(
+    kernels: Kernels, offloader: Offloader, op: Any, keys: Any, dtype: torch.dtype | None
+) -> None:
     """Run every call of an op on the CPU. Its result is sparse, or else of `dtype`."""
     objection = dtype_name(dtype) if dtype else "sparse tensors"
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        home = accelerator_in(args, kwargs) or host.router.backend.device
+        home = accelerator_in(args, kwargs) or offloader.router.backend.device
         if describe(op).is_view and torch.is_inference_mode_enabled():
             # Torch is about to make the result a view, which must be of its base's kind.
             with torch.inference_mode(args[0].is_inference()), torch.no_grad():
-                return host.run(op, args, kwargs, home, objection)
-        return host.run(op, args, kwargs, home, objection)
+                return offloader.run(op, args, kwargs, home, objection)
+        return offloader.run(op, args, kwargs, home, objection)
 
     for key in keys:
         kernels.override(op.name(), key, kernel)
 
 
-def _sparse(kernels: Kernels, host: Host, key: str) -> None:
+def _sparse(kernels: Kernels, offloader: Offloader, key: str) -> None:
     keys = sparse_keys(key)
     for op in _named(_MAKE_SPARSE):
-        _always(kernels, host, op, (key, "Autograd" + key, *keys), None)
+        _always(kernels, offloader, op, (key, "Autograd" + key, *keys), None)
     for name in ("_to_copy", "zeros", "empty.memory_format", "zeros_like", "empty_like"):
-        _always(kernels, host, lookup(f"aten::{name}"), keys, None)
+        _always(kernels, offloader, lookup(f"aten::{name}"), keys, None)
 
 
-def _copier(host: Host) -> Handler:
-    op, limits = aten._to_copy.default, host.limits
+def _copier(offloader: Offloader) -> Handler:
+    op, limits = aten._to_copy.default, offloader.limits
 
     def copy(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         source = args[0]
         if not isinstance(source, Tensor):  # A number that torch had wrapped.
             source = torch.tensor(source, dtype=_DTYPES_OF_NUMBERS[type(source)], device="cpu")
         dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
-        if device.type != host.device_type:
+        if device.type != offloader.device_type:
             kwargs["non_blocking"] = False
             if dtype is not source.dtype and limits.is_unsupported(dtype):
                 return native(source, **{**kwargs, "dtype": source.dtype}).to(dtype)
             return native(source, **kwargs)
         kwargs["dtype"] = dtype = limits.lowered(dtype)
         if objection := limits.objection(dtype, source.dim()):
-            return host.run(op, (source,), kwargs, device, objection)
-        host.admit(dtype)
+            return offloader.run(op, (source,), kwargs, device, objection)
+        offloader.admit(dtype)
         if source.is_cpu and source.dtype is not dtype and limits.is_unsupported(source.dtype):
             source = source.to(dtype)
         return native(source, **kwargs)
@@ -153,7 +157,7 @@ def _copier(host: Host) -> Handler:
         try:
             return copy(native, args, kwargs)
         except Declined as reason:
-            return host.router.serve(op, args, kwargs, Gap("failed", str(reason)))
+            return offloader.router.serve(op, args, kwargs, Gap("failed", str(reason)))
 
     return handler
 
@@ -166,8 +170,8 @@ _DTYPES_OF_NUMBERS = {
 }
 
 
-def _by_arguments(host: Host, op: Op) -> Handler:
-    schema, limits = describe(op), host.limits
+def _by_arguments(offloader: Offloader, op: Op) -> Handler:
+    schema, limits = describe(op), offloader.limits
     sized = "size" in schema.names
     position = schema.names.index("dtype")
 
@@ -187,9 +191,9 @@ def _by_arguments(host: Host, op: Op) -> Handler:
         size = schema.get("size", args, kwargs) if sized else () if model is None else model.shape
         if objection := limits.objection(dtype, len(size)):
             home = kwargs.get("device") or accelerator_in(args, kwargs)
-            if home is not None and home.type == host.device_type:
-                return host.run(op, args, kwargs, home, objection)
-        host.admit(dtype)
+            if home is not None and home.type == offloader.device_type:
+                return offloader.run(op, args, kwargs, home, objection)
+        offloader.admit(dtype)
         return native(*args, **kwargs)
 
     return handler
@@ -218,9 +222,9 @@ def _subtract_from_number(native: Kernel, args: tuple[Any, ...], kwargs: dict[st
     return torch.sub(minuend, tensor.to(dtype), alpha=alpha[0] if alpha else 1)
 
 
-def _allocator(host: Host, op: Op) -> Handler:
-    """The last door: all memory comes from here, whichever function or kernel wants it."""
-    limits, by_arguments = host.limits, _by_arguments(host, op)
+def _allocator(offloader: Offloader, op: Op) -> Handler:
+    """The last guard: all memory comes from here, whichever function or kernel wants it."""
+    limits, by_arguments = offloader.limits, _by_arguments(offloader, op)
 
     def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dtype = kwargs.get("dtype") or torch.get_default_dtype()
@@ -228,15 +232,15 @@ def _allocator(host: Host, op: Op) -> Handler:
             return native(*args, **kwargs)
         if state.serving and (objection := limits.objection(limits.lowered(dtype), len(args[0]))):
             # A route works below autograd, where no tensor may change its device.
-            raise RuntimeError(f"{host.router.backend.name} cannot hold {objection}")
+            raise RuntimeError(f"{offloader.router.backend.name} cannot hold {objection}")
         return by_arguments(native, args, kwargs)
 
     return handler
 
 
-def _from_python(stack: ExitStack, host: Host) -> None:
+def _from_python(stack: ExitStack, offloader: Offloader) -> None:
     """The allocators, watched at a fiftieth of a dispatcher kernel's cost."""
-    limits = host.limits
+    limits = offloader.limits
 
     def allocator(original: Callable[..., Any]) -> Callable[..., Any]:
         def allocate(*args: Any, **kwargs: Any) -> Any:
@@ -247,10 +251,10 @@ def _from_python(stack: ExitStack, host: Host) -> None:
             if dtype in limits.dtypes:
                 default = torch.get_default_device() if model is None else model.device
                 device = default if kwargs.get("device") is None else torch.device(kwargs["device"])
-                if device.type == host.device_type:
+                if device.type == offloader.device_type:
                     kwargs.update(dtype=limits.lowered(dtype), device=device)
                     if objection := limits.objection(kwargs["dtype"]):
-                        return host.run(original, args, kwargs, device, objection)
+                        return offloader.run(original, args, kwargs, device, objection)
             return original(*args, **kwargs)
 
         return allocate

@@ -15,7 +15,7 @@ from opshim._torch.dispatcher import Handler, Kernel
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim._torch.strides import span_of
-from opshim.compat.offload.tensors import Host
+from opshim.compat.offload.tensors import Offloader
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -52,19 +52,23 @@ _RANKS: dict[str, Callable[[Args], int]] = {
 }
 
 
-def handlers(host: Host) -> dict[Op, Handler]:
+def handlers(offloader: Offloader) -> dict[Op, Handler]:
     """What to put in front of autograd, for a backend that would abort."""
-    if not host.limits.aborts:
+    if not offloader.limits.aborts:
         return {}
     found = {}
     for name in (*_WITH_SCALARS, *_RANKS):
         if (op := lookup(f"aten::{name}")) is not None:
-            found[op] = _by_rank(host, op, _RANKS[name]) if name in _RANKS else _by_scalar(host, op)
+            found[op] = (
+                _by_rank(offloader, op, _RANKS[name])
+                if name in _RANKS
+                else _by_scalar(offloader, op)
+            )
     return found
 
 
-def _by_scalar(host: Host, op: Op) -> Handler:
-    limits = host.limits
+def _by_scalar(offloader: Offloader, op: Op) -> Handler:
+    limits = offloader.limits
     promotes = not describe(op).written and not op.name().startswith("aten::_foreach")
 
     def is_unreadable(value: Any) -> bool:
@@ -86,7 +90,7 @@ def _by_scalar(host: Host, op: Op) -> Handler:
             return native(*args, **kwargs)
         if any(type(a) is complex or (isinstance(a, Tensor) and a.is_complex()) for a in args):
             if objection := limits.objection(torch.complex64):
-                return host.run(op, args, kwargs, home, objection)
+                return offloader.run(op, args, kwargs, home, objection)
             return native(*args, **kwargs)
         # Through the op, since the dispatch keys in `native` are those of the old arguments.
         result = op(*map_tensors(partial(widen, home), args), **kwargs)
@@ -101,8 +105,8 @@ def _by_scalar(host: Host, op: Op) -> Handler:
     return handler
 
 
-def _by_rank(host: Host, op: Op, rank_of: Callable[[Args], int]) -> Handler:
-    limits = host.limits
+def _by_rank(offloader: Offloader, op: Op, rank_of: Callable[[Args], int]) -> Handler:
+    limits = offloader.limits
 
     def handler(native: Kernel, args: Args, kwargs: dict[str, Any]) -> Any:
         objection = limits.objection(None, rank_of(args))
@@ -112,7 +116,7 @@ def _by_rank(host: Host, op: Op, rank_of: Callable[[Args], int]) -> Handler:
             # Strides count in memory, which a copy of the tensor would lay out anew.
             base, size, stride, *offset = args
             run = base.as_strided((span_of(size, stride),), (1,), *offset)
-            return host.run(aten.as_strided.default, (run, size, stride), {}, home, objection)
-        return host.run(op, args, kwargs, home, objection)
+            return offloader.run(aten.as_strided.default, (run, size, stride), {}, home, objection)
+        return offloader.run(op, args, kwargs, home, objection)
 
     return handler

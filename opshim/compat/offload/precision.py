@@ -17,7 +17,7 @@ from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim.backends.faults import dtype_name
-from opshim.compat.offload.tensors import Host
+from opshim.compat.offload.tensors import Offloader
 from opshim.impls.host import transfer
 from opshim.impls.host.call import HostCall, snapshot
 from opshim.routing import Gap
@@ -34,29 +34,31 @@ _EXACT = frozenset(
 )
 
 
-def install(stack: ExitStack, host: Host) -> None:
+def install(stack: ExitStack, offloader: Offloader) -> None:
     """Guards on every kernel would slow every program, so they wait for the first such tensor."""
     kernels = Kernels()
     stack.callback(kernels.remove)
-    for dtype in host.limits.storage_only:
-        host.before_first[dtype] = partial(_guard_kernels, kernels, host, dtype)
+    for dtype in offloader.limits.storage_only:
+        offloader.before_first[dtype] = partial(_guard_kernels, kernels, offloader, dtype)
 
 
-def _guard_kernels(kernels: Kernels, host: Host, dtype: torch.dtype) -> None:
-    backend = host.router.backend
+def _guard_kernels(kernels: Kernels, offloader: Offloader, dtype: torch.dtype) -> None:
+    backend = offloader.router.backend
     for name in backend.kernels():
         op = lookup(name)
         if op is None or name.partition("::")[2].partition(".")[0] in _EXACT:
             continue
         schema = describe(op)
         if not (schema.is_view or schema.is_inplace_view or has_kernel(name, IMPLICIT)):
-            kernels.intercept(op, backend.key, partial(_serve, host, op, dtype))
+            kernels.intercept(op, backend.key, partial(_serve, offloader, op, dtype))
 
 
-def _serve(host: Host, op: Op, dtype: torch.dtype, native: Kernel, args: Any, kwargs: Any) -> Any:
+def _serve(
+    offloader: Offloader, op: Op, dtype: torch.dtype, native: Kernel, args: Any, kwargs: Any
+) -> Any:
     if not any(t.dtype is dtype and not t.is_cpu for t in tensors_in((*args, *kwargs.values()))):
         return native(*args, **kwargs)
-    router = host.router
+    router = offloader.router
     if router.options.faults is False or router.options.forced_route(op) == "native":
         return native(*args, **kwargs)
     reason = f"the device computes {dtype_name(dtype)} in less precision"

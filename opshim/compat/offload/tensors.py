@@ -19,14 +19,14 @@ from opshim._torch.arguments import map_tensors, tensors_in
 from opshim._torch.identity import is_inside_a_mode, without_subclasses
 from opshim._torch.layouts import memory_ids
 from opshim._torch.temporaries import is_temporary, references
-from opshim.compat.offload.calls import Call, with_seeds_beside
+from opshim.compat.offload.calls import FunctionCall, with_seeds_beside
 from opshim.compat.offload.mirrors import Mirror, mirrors_of
 from opshim.impls.host.differentiable import DifferentiableCall
 from opshim.routing.limits import Limits
 from opshim.routing.state import state
 
 _CPU = torch.device("cpu")
-_hosts: dict[str, "Host"] = {}
+_offloaders: dict[str, "Offloader"] = {}
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -40,20 +40,24 @@ def imag(tensor: Tensor) -> Tensor:
 _PARTS = {Tensor.real.__get__: real, Tensor.imag.__get__: imag}  # type: ignore[attr-defined]
 
 
-class Stranded(Tensor):
+class OffloadedTensor(Tensor):
     """Outside `patch()` it acts as the CPU tensor that it is."""
 
     home: ClassVar[torch.device]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        host = _hosts.get(cls.home.type)
+        offloader = _offloaders.get(cls.home.type)
         # A mode works below autograd, where no tensor may change its device.
-        if host is not None and not is_inside_a_mode():
-            if func in _PARTS and id(args[0]) == host.newest and is_temporary(references(args)):
+        if offloader is not None and not is_inside_a_mode():
+            if (
+                func in _PARTS
+                and id(args[0]) == offloader.newest
+                and is_temporary(references(args))
+            ):
                 # Nobody can see a write to this view in its base, so a copy will do.
-                return host.follow(_PARTS[func], args, {}, cls.home)
-            return host.follow(func, args, kwargs or {}, cls.home)
+                return offloader.follow(_PARTS[func], args, {}, cls.home)
+            return offloader.follow(func, args, kwargs or {}, cls.home)
         with without_subclasses():
             result = func(*args, **(kwargs or {}))
         # `nn.Parameter(tensor)` insists on it.
@@ -61,8 +65,8 @@ class Stranded(Tensor):
 
     def _plain(self) -> Tensor:
         with without_subclasses():
-            if host := _hosts.get(self.home.type):
-                host.refresh([self], host.limits.objection_to(self))
+            if offloader := _offloaders.get(self.home.type):
+                offloader.refresh([self], offloader.limits.objection_to(self))
             plain = self.detach()
             if isinstance(self, nn.Parameter):
                 return nn.Parameter(plain, self.requires_grad)
@@ -87,24 +91,24 @@ class Stranded(Tensor):
 @cache
 def _class_for(home: torch.device, is_parameter: bool) -> type:
     if is_parameter:
-        return type("StrandedParameter", (_class_for(home, False), nn.Parameter), {})
-    return type("Stranded", (Stranded,), {"home": home})
+        return type("OffloadedParameter", (_class_for(home, False), nn.Parameter), {})
+    return type("OffloadedTensor", (OffloadedTensor,), {"home": home})
 
 
 def mark(tensor: Tensor, home: torch.device) -> Tensor:
-    """Strand a CPU tensor, in place. One of another library's class keeps that class."""
+    """Offload a CPU tensor, in place. One of another library's class keeps that class."""
     if type(tensor) in (Tensor, nn.Parameter):
         tensor.__class__ = _class_for(home, type(tensor) is nn.Parameter)
     return tensor
 
 
 def unmark(tensor: Tensor) -> None:
-    if isinstance(tensor, Stranded):
+    if isinstance(tensor, OffloadedTensor):
         plain: Any = nn.Parameter if nn.Parameter in type(tensor).__mro__ else Tensor
         tensor.__class__ = plain
 
 
-class Host:
+class Offloader:
     """Runs on the CPU, and reports, the calls that involve what one backend cannot hold."""
 
     def __init__(self, router: Any) -> None:
@@ -122,21 +126,21 @@ class Host:
             prepare()
 
     def open(self, stack: ExitStack) -> None:
-        _hosts[self.device_type] = self
-        stack.callback(_hosts.pop, self.device_type)
+        _offloaders[self.device_type] = self
+        stack.callback(_offloaders.pop, self.device_type)
 
     def follow(self, func: Callable[..., Any], args: Any, kwargs: Any, home: torch.device) -> Any:
-        """Serve a call that has a stranded tensor among its arguments."""
+        """Serve a call that has an offloaded tensor among its arguments."""
         self.newest = 0
         with without_subclasses():
-            call = Call(func, args, kwargs)
+            call = FunctionCall(func, args, kwargs)
             if call.reads_no_data:
                 result = func(*args, **with_seeds_beside(call.tensors, kwargs, Tensor.to))
                 return _map_result(lambda t: mark(t, home) if t.is_cpu else t, result)
-            offloaded = [tensor for tensor in call.tensors if isinstance(tensor, Stranded)]
+            offloaded = [tensor for tensor in call.tensors if isinstance(tensor, OffloadedTensor)]
             objection = next(filter(None, map(self.limits.objection_to, offloaded)), "")
             self.refresh(offloaded, objection)
-            if call.sets_attribute and not isinstance(args[0], Stranded):
+            if call.sets_attribute and not isinstance(args[0], OffloadedTensor):
                 # Set on a copy of the tensor, the attribute would be lost.
                 return func(args[0], args[1] if objection else self._land(args[1], home))
             if objection or call.sets_attribute or not any(map(self._is_on_device, call.tensors)):
@@ -157,7 +161,7 @@ class Host:
             state.trial.fail(f"the device cannot hold {objection}")
         with without_subclasses():
             home = torch.device(home.type, home.index or 0)
-            return self._run(Call(func, args, kwargs), home, objection)
+            return self._run(FunctionCall(func, args, kwargs), home, objection)
 
     def report(self, name: str, objection: str, copied: int = 0, seconds: float = 0.0) -> None:
         reason = f"the device cannot hold {objection or 'the tensor that this is a view of'}"
@@ -176,11 +180,11 @@ class Host:
                 move, [example], {"device": backend.device}, backend, "failed"
             )
 
-    def _run(self, call: Call, home: torch.device, objection: str) -> Any:
+    def _run(self, call: FunctionCall, home: torch.device, objection: str) -> Any:
         started = time.perf_counter()
         destination = call.destination()
         leaves = destination is not None and destination.type != self.device_type
-        if isinstance(call.args[0] if call.args else None, Stranded) and leaves:
+        if isinstance(call.args[0] if call.args else None, OffloadedTensor) and leaves:
             # A real `.cpu()` makes a new tensor, and the old one must stay marked.
             result = call.run()
             return result.clone() if result is call.args[0] else result
@@ -191,7 +195,9 @@ class Host:
         written = [copies[id(tensor)] for tensor in trip.written if id(tensor) in copies]
         given = {id(tensor): tensor for tensor in tensors_in((*trip.args, *trip.kwargs.values()))}
         given.update((id(host), tensor) for tensor, host in written)
-        shared = set().union(*(memory_ids(t) for t in call.tensors if isinstance(t, Stranded)))
+        shared = set().union(
+            *(memory_ids(t) for t in call.tensors if isinstance(t, OffloadedTensor))
+        )
         made = [t for t in tensors_in([result]) if id(t) not in given and t.is_cpu]
         # A view must go on sharing its base's memory, so it stays even if it would fit.
         new = {id(t): t for t in made if not memory_ids(t) or not memory_ids(t) <= shared}
@@ -211,18 +217,18 @@ class Host:
             stays = id(tensor) not in new or self.limits.objection_to(tensor)
             return mark(tensor, home) if stays else self._land(tensor, destination or home)
 
-        if call.moves and result is trip.args[0] and not isinstance(result, Stranded):
+        if call.moves and result is trip.args[0] and not isinstance(result, OffloadedTensor):
             # A CPU tensor that was asked to go to the device: the original must stay unmarked.
             result = result.clone()
             new[id(result)] = result
         self.newest = id(result) if id(result) in new else 0
         return _map_result(settle, result)
 
-    def _run_on_device(self, call: Call, home: torch.device) -> Any:
+    def _run_on_device(self, call: FunctionCall, home: torch.device) -> Any:
         """For offloaded tensors that would fit, and stay only because they are views."""
 
         def fetch(tensor: Tensor) -> Tensor:
-            return self._land(tensor, home) if isinstance(tensor, Stranded) else tensor
+            return self._land(tensor, home) if isinstance(tensor, OffloadedTensor) else tensor
 
         trip = DifferentiableCall(call.args, call.kwargs, fetch)
         result = trip.run(call.func)
@@ -245,7 +251,7 @@ class Host:
 
     def _land(self, tensor: Tensor, device: torch.device) -> Tensor:
         dtype = self.limits.lowered(tensor.dtype)
-        if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, Stranded):
+        if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, OffloadedTensor):
             return tensor.detach().to(dtype).to(device).requires_grad_()
         return tensor.resolve_conj().resolve_neg().to(dtype).to(device)
 

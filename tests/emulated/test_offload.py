@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import opshim
-from tests.shared.stranded import *  # noqa: F403
+from tests.shared.offload import *  # noqa: F403
 from tests.shared.training_loop import reloaded
 
 
@@ -24,7 +24,7 @@ def test_mps_keeps_complex_numbers_but_not_float64():
         assert reloaded(small, map_location=device).float().device == device
 
 
-def test_a_device_without_limits_strands_nothing():
+def test_a_device_without_limits_offloads_nothing():
     device = opshim.emulate("vulkan")
     with opshim.patch(report=False):
         assert (torch.ones(2, device=device).double() * 1j).device == device

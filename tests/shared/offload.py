@@ -165,7 +165,7 @@ def test_it_needs_the_cpu_route(device):
     assert [row.op for row in rows(session.report, route="none")] == ["aten::fft_fft"]
 
 
-def test_a_stranded_tensor_outlives_the_block(device):
+def test_an_offloaded_tensor_outlives_the_block(device):
     with opshim.patch(report=False):
         z = torch.ones(2, dtype=torch.complex64).to(device)
     assert type(z.abs()) is torch.Tensor and z.abs().is_cpu

@@ -1,0 +1,1 @@
+from tests.shared.offload import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.shared.stranded import *  # noqa: F403
