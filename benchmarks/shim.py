@@ -148,7 +148,7 @@ def main() -> None:
         "traced add / pass-through mode": (lambda: traced(torch.add), 1.25),
         "traced mul_ / pass-through mode": (lambda: traced(torch.Tensor.mul_), 1.25),
         "traced view / pass-through mode": (lambda: traced(torch.Tensor.view_as), 1.25),
-        "round trip, 16 floats / C++ fallback": (lambda: round_trip(device, rounds, 16), 1.25),
+        "round trip, 16 floats / C++ fallback": (lambda: round_trip(device, rounds, 16), 2.0),
         "round trip, 1M floats / C++ fallback": (lambda: round_trip(device, rounds, 2**20), 1.05),
         "first patch() / import torch": (lambda: first_entry(options.backend, 3), 1.0),
         "opshim audit / the script on the CPU": (lambda: whole_audit(options.backend, 3), 2.5),

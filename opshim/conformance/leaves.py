@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from opshim._torch.arguments import map_tensors, tensors_in
-from opshim._torch.decomp import writes
 from opshim._torch.modes import Mode
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -44,8 +43,6 @@ class _Collector(shadow.Shadow):
         if any(x.dtype == torch.float64 or not x.numel() for x in tensors):
             return
         for i, function in enumerate(registry.written_for(op)):
-            # Past the wrapper, whose rehearsal runs on the host.
-            function = function if writes(op) else function.__wrapped__  # type: ignore[attr-defined]
             with contextlib.suppress(Exception):
                 # The first call fills the caches of tables, which are made on the host too.
                 function(*map_tensors(torch.clone, args), **kwargs)

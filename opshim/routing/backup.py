@@ -1,5 +1,6 @@
 """Undoing a call that wrote to its arguments and then gave up."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from opshim._torch.arguments import memory_id, tensors_in
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.routing.state import serving
+
+_log = logging.getLogger(__name__)
 
 
 def at_risk(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -38,6 +41,7 @@ class Backup:
             with serving(op, "backup"):
                 self._pairs = [(tensor, tensor.clone()) for tensor in tensors]
         except Exception:
+            _log.debug("No backup could be made for %s", op._name, exc_info=True)
             self.whole = False  # There may be room for the call, yet none for a copy.
 
     def restore(self) -> None:

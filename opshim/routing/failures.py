@@ -1,11 +1,13 @@
 """Reading a backend's exception: what it says, and whether another route could help."""
 
+import dis
 import re
 import sys
+from pathlib import Path
 
 import torch
 
-from opshim._base.errors import OpshimError
+from opshim._base.errors import Declined, OpshimError
 from opshim._base.files import decode
 
 _NOT_A_GAP = re.compile(
@@ -17,6 +19,28 @@ _NOT_A_GAP = re.compile(
 # A Warning arrives here when the user's filter has made it an error.
 _FINAL = (OpshimError, MemoryError, RecursionError, torch.cuda.OutOfMemoryError, Warning)
 _LONGEST_MESSAGE = 300
+
+
+class Crashed(Declined):
+    """A route raised what looks like a bug of its own, and what it had changed was put back."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(f"it raised: {message_of(error)}")
+        self.error = error
+
+
+def is_bug(error: BaseException) -> bool:
+    """Whether opshim's Python code went wrong, rather than torch or a backend refusing a call."""
+    if isinstance(error, (RuntimeError, UnicodeDecodeError, Declined)) or is_final(error):
+        return False
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or Path(last.tb_frame.f_code.co_filename).is_relative_to(torch.__path__[0]):
+        return False
+    # Torch's C++ has no frame of its own, and refuses a dimension or a value with these two.
+    in_a_call = "CALL" in dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    return not (in_a_call and isinstance(error, (IndexError, ValueError)))
 
 
 def message_of(error: BaseException) -> str:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from opshim._torch.dispatcher import Kernel
-from opshim.routing.router import Args, Gap, Kwargs, traced
+from opshim.routing.gaps import Args, Gap, Kwargs
+from opshim.routing.router import traced
 from opshim.routing.state import state
 
 #: Torch's C++ fallback and a kernel's own `.cpu()` both pass through this op.
@@ -25,7 +26,7 @@ def notice(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         return result
     if state.trial is not None:
         state.trial.obstacle = "one of its kernels falls back to the CPU"
-    own_copy = state.serving and state.serving[-1][1] in ("cpu", "check", "custom", "opencl")
+    own_copy = state.serving and state.serving[-1][1] not in ("native", "decomposition", "backup")
     if not own_copy and call.op.name().partition(".")[0] not in _ASKED_FOR:
         calls = 0 if (call.op, "cpu") in call.gaps else 1
         call.router.record(call.op, args, {}, _FALLS_BACK, "cpu", 0.0, result.nbytes, calls)

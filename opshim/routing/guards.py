@@ -8,17 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import accelerator_in, map_tensors, tensors_in, written_tensors
-from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel
+from opshim._base.errors import Declined
+from opshim._torch.arguments import (
+    accelerator_in,
+    map_tensors,
+    tensors_in,
+    with_tensors_for_numbers,
+    written_tensors,
+)
+from opshim._torch.dispatcher import Kernel
 from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
-from opshim._torch.schema import describe
-from opshim.impls import custom, decompositions
 from opshim.impls.host import transfer
 from opshim.routing import speed
+from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.rescue import Rescuer
-from opshim.routing.router import Args, Gap, Kwargs, Router, inside_custom, traced
+from opshim.routing.router import Router, traced
+from opshim.routing.routes import selectable
 from opshim.routing.state import claim_bytes, serving, state, unreported_bytes
+
+_MISSING = Gap("missing")
 
 
 def gap_of(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Gap | None:
@@ -28,11 +37,23 @@ def gap_of(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -
     if route is not None:
         if fault is not None:
             return Gap(fault.status, fault.reason, route)
-        missing = router.backend.is_missing(router.backend.kernel_of(op))
-        return Gap("missing" if missing else "native", "forced", route)
+        is_missing = router.backend.is_missing(router.backend.kernel_of(op))
+        return Gap("missing" if is_missing else "native", "forced", route)
     if fault is None:
         return None
     return Gap(fault.status, fault.reason, avoid=fault.avoid, native=native)
+
+
+def missing(router: Router, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """For an op that the backend has no kernel for."""
+    args, gap = with_tensors_for_numbers(op, args), _MISSING
+    if router.options.force and (route := router.forced_route(op)):
+        gap = Gap("missing", "forced", route)
+    elif (fault := router.fault_for(op, args, kwargs)) and {*fault.avoid} - {"native"}:
+        gap = Gap(fault.status, fault.reason, avoid=fault.avoid)  # A route's own fault.
+    elif router.slow and (whole := speed.fused_op_of(router, op)):
+        return speed.serve_part(router, op, whole, args, kwargs)
+    return router.serve(op, args, kwargs, gap)
 
 
 def below_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
@@ -64,21 +85,19 @@ def serve_above_autograd(router: Router, op: Op, gap: Gap, args: Args, kwargs: K
         with without_modes():
             return router.serve(op, args, kwargs, gap)
     allowed = {gap.route} if gap.route else router.options.routes - set(gap.avoid)
-    composite = composite_kernel(op) if has_kernel(op.name(), IMPLICIT) else None
-    schema = describe(op)
-    routes: dict[str, Kernel | None] = {
-        "custom": None if inside_custom(op) else custom.find(op),
-        "decomposition": decompositions.above_autograd(op) or composite,
-        "cpu": None if schema.is_view or schema.is_inplace_view else _hop(router, op, gap),
-    }
-    for route, function in routes.items():
-        if route in allowed and function is not None:
+    on_host, refusals = _hop(router, op, gap), {}
+    for name, route in selectable().items():
+        try:
+            function = route.differentiable(op, on_host) if name in allowed else None
+        except Declined as reason:
+            function, refusals[name] = None, str(reason)
+        if function is not None:
             started = perf_counter()
-            with serving(op, route) if route == "custom" else nullcontext():
+            with serving(op, name) if name == "custom" else nullcontext():
                 result = function(*args, **kwargs)
-            router.record(op, args, kwargs, gap, route, perf_counter() - started, 0)
+            router.record(op, args, kwargs, gap, name, perf_counter() - started)
             return result
-    raise router.refuse(op, args, kwargs, gap, {"opencl": "its kernels are not differentiable"})
+    raise router.refuse(op, args, kwargs, gap, refusals)
 
 
 class _Move(torch.autograd.Function):
@@ -102,7 +121,7 @@ def _hop(router: Router, op: Op, gap: Gap) -> Kernel:
     """The op on the CPU, with autograd following it there and back."""
 
     def count(copied: int) -> None:
-        router.recorder.add(op, gap.status, "cpu", bytes_copied=copied, reason=gap.reason, calls=0)
+        router.record(op.name(), (), {}, gap, "cpu", copied=copied, calls=0)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         cpu = torch.device("cpu")

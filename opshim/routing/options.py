@@ -10,15 +10,15 @@ from opshim._torch.ops import Op, qualified
 from opshim.backends.names import require_op
 from opshim.backends.profile import Fault, load_faults
 from opshim.report.schema import VERIFIED
+from opshim.routing.routes import selectable
 
-ROUTES = ("custom", "opencl", "decomposition", "cpu")
 Verify = bool | Literal["once"]
 
 
 @dataclass(frozen=True)
 class Options:
     trace: bool = True
-    routes: frozenset[str] = frozenset(ROUTES)
+    routes: frozenset[str] = field(default_factory=lambda: frozenset(selectable()))
     #: Op name to route. A name without an overload covers all of them.
     force: Mapping[str, str] = field(default_factory=dict)
     verify: Verify = False
@@ -67,14 +67,14 @@ def parse(trace: Any, routes: Any, force: Any, verify: Any, faults: Any, float64
 
 
 def _route(route: Any) -> str:
-    if route not in (*ROUTES, "native"):
-        raise InputError(f"there is no route {route!r:.60}: choose from {', '.join(ROUTES)}")
+    if route not in (*selectable(), "native"):
+        raise InputError(f"there is no route {route!r:.60}: choose from {', '.join(selectable())}")
     return route
 
 
 def _routes(routes: Any) -> frozenset[str]:
     if routes is None:
-        return frozenset(ROUTES)
+        return frozenset(selectable())
     if not isinstance(routes, Iterable):
         raise InputError(f"routes must be names such as ('decomposition',), not {routes!r:.60}")
     return frozenset(map(_route, [routes] if isinstance(routes, str) else routes))

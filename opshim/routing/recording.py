@@ -35,10 +35,6 @@ class Tally:
         self.lines: list[str] = []
         self.signatures: list[str] = []
 
-    @property
-    def wants_examples(self) -> bool:
-        return self.calls <= LOCATED_CALLS
-
     def add_example(self, signature: str) -> None:
         _keep(self.signatures, signature)
 
@@ -89,7 +85,7 @@ class Recorder:
         reason: str = "",
         calls: int = 1,
     ) -> Tally:
-        """Count a call that the backend's own kernel did not serve."""
+        """Count a call of a gap. Only `Router.record` may call this."""
         tally = self.tally(op, status, route)
         tally.calls += calls
         tally.seconds += seconds

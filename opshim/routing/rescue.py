@@ -1,5 +1,6 @@
 """Running a backend's kernel so that the call can go on by another route if it raises."""
 
+import logging
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from opshim._base.bounded import BoundedDict
 from opshim._base.errors import Declined, OpshimError, UnsupportedOpError
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel
-from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
+from opshim._torch.modes import without_autograd_or_autocast
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.backends.faults import fault_from_call
@@ -18,10 +19,11 @@ from opshim.impls import structural
 from opshim.impls.host import cpu_kernels, transfer
 from opshim.routing.backup import Backup, at_risk
 from opshim.routing.failures import is_final, mark_final, message_of
-from opshim.routing.router import Args, Gap, Kwargs, Router
+from opshim.routing.gaps import Args, Gap, Kwargs
+from opshim.routing.router import Router
 from opshim.routing.signatures import as_given, kind_of, shapes_of, size_of
-from opshim.routing.state import claim_bytes, serving, unreported_bytes
 
+_log = logging.getLogger(__name__)
 # Arguments that torch takes on the CPU beside device tensors.
 _MAY_BE_ON_THE_CPU = ("indices", "lengths", "batch_sizes", "scalars", "state_steps")
 _COPIES = ("aten::copy_", "aten::_to_copy", "aten::_foreach_copy_", "aten::_copy_from_and_resize")
@@ -93,6 +95,7 @@ class Rescuer:
         backup: Backup | None,
     ) -> Any:
         router, reason = self._router, message_of(error)
+        _log.debug("The kernel of %s raised", op._name, exc_info=error)
         damaged = bool(at_risk(op, args, kwargs)) and (backup is None or not backup.whole)
         if backup is not None:
             backup.restore()
@@ -100,7 +103,7 @@ class Rescuer:
         gap = Gap("failed", reason, native=native)
         if damaged:
             self._remember(op, args, kwargs, reason)
-            router.record(op, args, kwargs, gap, "none", 0.0, 0)
+            router.record(op, args, kwargs, gap, "none")
             raise UnsupportedOpError(
                 f"{op.name()} raised on {router.backend.name} ({reason}) and may have half written "
                 "its argument, of which there is no copy: this call had worked before.\n"
@@ -124,24 +127,23 @@ class Rescuer:
         schema = describe(op)
         if schema.is_view or schema.is_inplace_view:
             return
-        before = unreported_bytes()
         try:
-            with serving(op, "check"), without_autograd_or_autocast(), without_torch_function():
+            with self._router.checking(op), without_autograd_or_autocast():
                 try:
                     host_args, host_kwargs = _on_the_host(op, args, kwargs)
                 except OpshimError:
                     raise
                 except Exception:
+                    _log.debug("%s could not be checked on the CPU", op._name, exc_info=True)
                     return  # The copy is what fails. The routes know more ways to make it.
                 with torch.random.fork_rng(devices=[]):
                     cpu_kernels.find(op)(*host_args, **host_kwargs)
-        except Declined:
-            pass  # The CPU has no opinion on an op that only accelerators have.
+        except Declined as reason:
+            # The CPU has no opinion on an op that only accelerators have.
+            _log.debug("%s could not be checked on the CPU: %s", op._name, reason)
         except Exception as refusal:
             mark_final(refusal)
             raise refusal from None
-        finally:
-            self._router.recorder.checked_bytes += claim_bytes(before)
 
 
 def _on_the_host(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

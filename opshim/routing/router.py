@@ -1,52 +1,34 @@
 """Serving a gap by the first route that works, and telling the recorder."""
 
+import logging
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any, TypeVar
 
 from opshim._base.errors import Declined
 from opshim._torch.dispatcher import CAN_REACH_OVERRIDDEN_KERNELS
-from opshim._torch.modes import without_autograd_or_autocast, without_torch_function
+from opshim._torch.modes import without_autograd_or_autocast, without_modes, without_torch_function
 from opshim._torch.ops import Op
 from opshim.backends.faults import Rule, matcher, rules_for
 from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
-from opshim.impls import custom, opencl
-from opshim.impls.host import roundtrip
-from opshim.report import schema
-from opshim.routing import contiguous, signatures, unserved
-from opshim.routing.candidates import Candidate, candidates
-from opshim.routing.failures import mark_final
+from opshim.impls import opencl
+from opshim.routing import signatures, unserved
+from opshim.routing.failures import Crashed, message_of
+from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.options import Options
-from opshim.routing.recording import Recorder, Tally
-from opshim.routing.state import MOVING_DATA, claim_bytes, state, unreported_bytes
+from opshim.routing.recording import LOCATED_CALLS, Recorder, Tally
+from opshim.routing.reproduction import reproduce
+from opshim.routing.routes import ROUTES, Candidate, Request, inside_custom
+from opshim.routing.state import MOVING_DATA, claim_bytes, serving, state, unreported_bytes
 from opshim.routing.trial import Planner
 
 T = TypeVar("T")
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+_log = logging.getLogger(__name__)
 _MOST_FAULTS_OF_AN_OP = 16
-
-
-@dataclass(frozen=True)
-class Gap:
-    """Why the backend's kernel cannot take a call."""
-
-    #: "missing", "failed" or "wrong"; "native" if only `force=` diverts it.
-    status: str
-    reason: str = ""
-    #: The one route to take, whatever `routes=` allows.
-    route: str | None = None
-    #: Routes that are known to go wrong on this call.
-    avoid: tuple[str, ...] = ()
-    #: The backend's kernel, if it is worth trying on contiguous copies.
-    native: Callable[..., Any] | None = None
-
-
-FOR_SPEED = Gap("native", schema.FOR_SPEED)
 
 
 class TracedCall:
@@ -68,11 +50,6 @@ class _Traced(threading.local):
 traced = _Traced()
 
 
-class _NoRoute(Exception):
-    def __init__(self, refusals: dict[str, str]) -> None:
-        self.refusals = refusals
-
-
 class Router:
     """One patch's decisions for one backend."""
 
@@ -84,8 +61,9 @@ class Router:
         self.rules = _rules((*known, *options.added_faults), backend.version)
         slow = backend.profile.slow if backend.profile and _may_be_faster(backend, options) else ()
         self.slow = _rules(slow, backend.version)
-        self._slow_names = {op.name() for op in self.slow}
-        self._candidates: dict[tuple[Op, str | None], list[Candidate]] = {}
+        # Keyed by id, since an op's own hash runs in Python. The candidates keep the op alive.
+        self._plans: dict[tuple[int, str | None], list[tuple[str, Candidate]]] = {}
+        self._bugs: set[str] = set()
         self._planner = Planner()
         self._helpers: dict[object, Any] = {}
 
@@ -122,51 +100,78 @@ class Router:
             found[fault.when] = fault
 
     def serve(self, op: Op, args: Args, kwargs: Kwargs, gap: Gap) -> Any:
-        if (op, gap.route) not in self._candidates:
-            # Before the clock starts: this imports modules, which is no cost of this op.
-            self._candidates[op, gap.route] = candidates(op, self.backend, gap.route)
+        # Before the clock starts: planning imports modules, which is no cost of this op.
+        plan = self._plans.get((id(op), gap.route)) or self._plan(op, gap.route)
         started, unreported = perf_counter(), unreported_bytes()
         outer, given = state.serving, kwargs and signatures.as_given(kwargs)
+        refusals = dict.fromkeys(gap.avoid, "it is known to go wrong here too")
         try:
             with without_autograd_or_autocast(), without_torch_function():
-                route, result = self._first_route(op, args, kwargs, gap, outer)
-        except _NoRoute as failure:
-            raise self.refuse(op, args, kwargs, gap, failure.refusals) from None
+                route, result = self._first_route(plan, op, args, kwargs, gap, refusals)
         finally:
             state.serving = outer
+        if route is None:
+            raise self.refuse(op, args, kwargs, gap, refusals)
         copied = claim_bytes(unreported)
         # A step of opshim's own routes is no gap of the model's, unless it leaves the device.
         if not outer or outer[-1][1] == "custom" or copied or route in ("cpu", "custom"):
             self.record(op, args, given, gap, route, perf_counter() - started, copied)
+        else:
+            _log.debug("%s, a step of %s, took the %s route", op._name, outer[-1][0]._name, route)
         return result
 
     def record(
         self,
-        op: Op,
+        op: Op | str,
         args: Args,
         kwargs: Kwargs,
         gap: Gap,
         route: str,
-        seconds: float,
-        copied: int,
+        seconds: float = 0.0,
+        copied: int = 0,
         calls: int = 1,
     ) -> None:
-        call = traced.call
-        if call is not None and len(call.gaps) < 64:
-            call.gaps += ((op, route),)
-        named: Op | str
-        named = self.backend.kernel_of(op) if gap.route and gap.status == "missing" else op
-        whole = opencl.PART_OF.get(op.name()) if self._slow_names else None
-        if whole and whole in self._slow_names and route == "opencl":
-            # The backend lacks this op, but only opshim asked for it.
-            named, gap = whole, FOR_SPEED
-        tally = self.recorder.add(named, gap.status, route, copied, seconds, gap.reason, calls)
-        if call is not None:
+        """Add to a row of the report. A name in place of the op counts what no mode is tracing."""
+        row = op
+        if gap.route and gap.status == "missing" and not isinstance(op, str):
+            row = self.backend.kernel_of(op)  # As it would be without `force=`.
+        tally = self.recorder.add(row, gap.status, route, copied, seconds, gap.reason, calls)
+        if calls > 0 and _log.isEnabledFor(logging.DEBUG):
+            name, why = getattr(op, "_name", op), gap.reason or "no kernel"
+            _log.debug("%s is %s (%s), and took the %s route", name, gap.status, why, route)
+        if gap.reproduce and not tally.reproduction:
+            tally.reproduction = self._reproduction(gap.reproduce)
+        if isinstance(op, str):
+            return
+        if (call := traced.call) is not None:
             tally.via[call.op] = None
-        if tally.wants_examples:
+            if len(call.gaps) < 64:
+                call.gaps += ((op, route),)
+        if tally.calls <= LOCATED_CALLS:
             tally.add_example(signatures.text_of(args, kwargs))
             if not tally.reproduction and gap.status != "native":
-                tally.reproduction = _reproduction(op, args, kwargs, self.backend, gap.status)
+                write = partial(reproduce, op, args, kwargs, self.backend, gap.status)
+                tally.reproduction = self._reproduction(write)
+
+    def record_bug(self, where: str, error: BaseException) -> None:
+        """Tell of an exception in opshim's own code, which the run goes on without."""
+        text = f"A bug in opshim: {where} raised {type(error).__name__}"
+        self.recorder.note(f'{text}. The logger "opshim" has its traceback, at warning level.')
+        if text not in self._bugs:
+            self._bugs.add(text)
+            _log.warning("%s: %s", text, message_of(error), exc_info=error)
+
+    @contextmanager
+    def checking(self, op: Op) -> Iterator[None]:
+        """Keep a check's ops out of the report, and count its copies apart from the model's."""
+        before, call = unreported_bytes(), traced.call
+        traced.call = TracedCall(op, self)
+        try:
+            with serving(op, "check"), without_modes(), without_torch_function():
+                yield
+        finally:
+            traced.call = call
+            self.recorder.checked_bytes += claim_bytes(before)
 
     def refuse(
         self, op: Op, args: Args, kwargs: Kwargs, gap: Gap, refusals: dict[str, str]
@@ -181,61 +186,75 @@ class Router:
         allowed = frozenset([gap.route]) if gap.route else self.options.routes
         why = "; ".join(f"{route}: {reason}" for route, reason in refusals.items())
         reason = gap.reason or why or "no allowed route has it"
-        self.record(op, args, kwargs, Gap(gap.status, reason, gap.route), "none", 0.0, 0)
+        self.record(op, args, kwargs, Gap(gap.status, reason, gap.route), "none")
         return unserved.explain(op, trouble, signatures.text_of(args, kwargs), allowed, refusals)
 
+    def _plan(self, op: Op, forced: str | None) -> list[tuple[str, Candidate]]:
+        """The candidates of the allowed routes, each with its route's name, best first."""
+        allowed = {"native", *([forced] if forced else self.options.routes)}
+        plan = []
+        for route in ROUTES:
+            request = Request(op, self.backend, route.name == forced, self.fault_for)
+            found = list(route.candidates(request)) if route.name in allowed else []
+            if not found:
+                why = route.absent if route.name in allowed else unserved.NOT_ALLOWED
+                _log.debug("%s cannot take the %s route: %s", op._name, route.name, why)
+            plan += [(route.name, candidate) for candidate in found]
+        plan.sort(key=lambda step: step[1].leaves)
+        return self._plans.setdefault((id(op), forced), plan)
+
     def _first_route(
-        self, op: Op, args: Args, kwargs: Kwargs, gap: Gap, outer: tuple[tuple[Op, str], ...]
-    ) -> tuple[str, Any]:
-        allowed: Any = (gap.route,) if gap.route else self.options.routes
-        refusals = dict.fromkeys(gap.avoid, "it is known to go wrong here too")
-        if refusals:
-            allowed = [route for route in allowed if route not in refusals]
-        # The routes by which this op is being served further out would only lead here again.
-        taken = [route for other, route in outer if other is op] if outer else ()
-
-        if "custom" in allowed and (function := custom.find(op)) and not inside_custom(op):
-            state.serving = (*outer, (op, "custom"))
-            try:
-                return "custom", _run_custom(function, args, kwargs)
-            except Declined as reason:
-                refusals["custom"] = str(reason)
-
-        found = self._candidates[op, gap.route]
-        if gap.native and "native" not in gap.avoid and contiguous.could_help(op, args, kwargs):
-            retry = contiguous.on_copies(op, gap.native, self.fault_for)
-            found = [Candidate("native", retry, needs_trial=True), *found]
-        kind = None
-        for route, function, needs_trial, leaves in found:
-            if route not in allowed and route != "native":
+        self,
+        plan: list[tuple[str, Candidate]],
+        op: Op,
+        args: Args,
+        kwargs: Kwargs,
+        gap: Gap,
+        refusals: dict[str, str],
+    ) -> tuple[str | None, Any]:
+        """The route that served the call, and its result. The others add to `refusals`."""
+        outer, kind, served, result = state.serving, None, None, None
+        crashes: tuple[tuple[str, BaseException], ...] = ()
+        for route, (function, needs_trial, leaves, choose) in plan:
+            if choose is not None:
+                state.serving = outer
+                function = choose(gap, args, kwargs)
+            if function is None:
                 continue
-            if route in taken or (leaves and state.trial is not None):
+            # A route by which this op is being served further out would only lead here again.
+            if route in gap.avoid or (op, route) in outer or (leaves and state.trial is not None):
+                why = refusals.get(route) if route in gap.avoid else "another route is calling"
+                _log.debug("%s cannot take the %s route: %s", op._name, route, why)
                 continue
             state.serving = (*outer, (op, route))
             try:
-                if not needs_trial:
-                    return route, function(*args, **kwargs)
-                kind = kind or signatures.kind_of(args, kwargs)
-                key = op, kind, None if route == "native" else function
-                return route, self._planner.run(key, op, function, args, kwargs)
+                if needs_trial:
+                    kind = kind or signatures.kind_of(args, kwargs)
+                    key = op, kind, choose or function
+                    result = self._planner.run(key, op, function, args, kwargs)
+                else:
+                    result = function(*args, **kwargs)
+                served = route
+                break
             except Declined as reason:
+                _log.debug("%s was declined by the %s route: %s", op._name, route, reason)
                 refusals.setdefault(route, str(reason))
+                if isinstance(reason, Crashed):
+                    crashes += ((route, reason.error),)
+        # Only now: had a later route raised, the arguments would have been at fault.
+        for route, error in crashes:
+            self.record_bug(f"the {route} route of {op._name}", error)
+        return served, result
 
-        if state.trial is None:
-            if gap.route == "decomposition" and "decomposition" not in taken:
-                # The user asked for it, so its leaves may take whichever routes are allowed.
-                for function in (c.function for c in found if c.needs_trial):
-                    try:
-                        return "decomposition", function(*args, **kwargs)
-                    except Declined:
-                        continue
-            if "cpu" in allowed and "cpu" not in taken:
-                state.serving = (*outer, (op, "cpu"))
-                try:
-                    return "cpu", roundtrip.run(op, args, kwargs)
-                except Declined as reason:
-                    refusals["cpu"] = str(reason)
-        raise _NoRoute(refusals)
+    def _reproduction(self, write: Callable[[], str]) -> str:
+        try:
+            return write()
+        except Exception as error:
+            # An argument that cannot be written down must not stop the user's run.
+            _log.warning("No reproduction could be written", exc_info=True)
+            return (
+                f"# No reproduction could be written for these arguments ({type(error).__name__})."
+            )
 
 
 def _may_be_faster(backend: Backend, options: Options) -> bool:
@@ -244,38 +263,7 @@ def _may_be_faster(backend: Backend, options: Options) -> bool:
     return possible and options.faults and "opencl" in options.routes
 
 
-def inside_custom(op: Op) -> bool:
-    """Whether the user's own function for this op is the caller, and so wants the usual routes."""
-    return any(
-        route == "custom" and _family(other) == _family(op) for other, route in state.serving
-    )
-
-
-def _family(op: Op) -> str:
-    return op.name().partition(".")[0].rstrip("_")
-
-
-def _run_custom(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except Declined:
-        raise
-    except Exception as error:
-        mark_final(error)  # Another route would hide the user's bug.
-        raise
-
-
 @lru_cache(maxsize=8)
 def _rules(faults: Iterable[Rule], version: str) -> dict[Op, list[tuple[Rule, Any]]]:
     found = rules_for(faults, version)
     return {op: [(fault, matcher(fault, op)) for fault in found[op]] for op in found}
-
-
-def _reproduction(op: Op, args: Args, kwargs: Kwargs, backend: Backend, status: str) -> str:
-    from opshim.routing.reproduction import reproduce
-
-    try:
-        return reproduce(op, args, kwargs, backend, status)
-    except Exception as error:
-        # An argument that cannot be written down must not stop the user's run.
-        return f"# No reproduction could be written for these arguments ({type(error).__name__})."

@@ -4,6 +4,7 @@ Which leaves a decomposition reaches depends on dtypes, ranks, switches and the 
 composites and faults. Running it finds all that out, and a trial that succeeds is the real call.
 """
 
+import logging
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,8 +15,10 @@ from opshim._base.errors import Declined
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.routing.backup import Backup, at_risk
-from opshim.routing.failures import is_final, mark_final, message_of
+from opshim.routing.failures import Crashed, is_bug, is_final, mark_final, message_of
 from opshim.routing.state import Trial, state
+
+_log = logging.getLogger(__name__)
 
 
 class Planner:
@@ -42,7 +45,7 @@ class Planner:
         if risked and (backup is None or not backup.whole):
             return _without_a_way_back(function, args, kwargs)
         random_state = torch.get_rng_state() if describe(op).is_random else None
-        outer = state.trial
+        outer, bug = state.trial, None
         trial = state.trial = Trial()
         try:
             result = function(*args, **kwargs)
@@ -55,7 +58,9 @@ class Planner:
         except Exception as error:
             if is_final(error):
                 raise
+            _log.debug("The trial of %s raised", op._name, exc_info=True)
             reason = trial.obstacle or f"it raised: {message_of(error)}"
+            bug = error if is_bug(error) and not trial.obstacle else None
         finally:
             state.trial = outer
         # Inside another trial, the obstacle may be no more than the op that that one stands for.
@@ -65,7 +70,7 @@ class Planner:
             backup.restore()
         if random_state is not None:
             torch.set_rng_state(random_state)
-        raise Declined(reason)
+        raise Declined(reason) if bug is None else Crashed(bug)
 
 
 def _without_a_way_back(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

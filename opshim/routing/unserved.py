@@ -5,24 +5,18 @@ from collections.abc import Mapping
 from opshim._base.errors import UnsupportedOpError
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.routing.options import ROUTES
+from opshim.routing.routes import selectable
 
 NOT_ALLOWED = "not among the allowed routes"
-_NOTHING = {
-    "custom": "no function is registered",
-    "opencl": "no kernel can reach this backend's memory",
-    "decomposition": "there is none",
-    "cpu": "it was not tried",
-}
 
 
 def explain(
     op: Op, trouble: str, signature: str, allowed: frozenset[str], refusals: Mapping[str, str]
 ) -> UnsupportedOpError:
     lines = [f"{op.name()} {trouble}, and no route can serve it.", f"  called with: {signature}"]
-    for route in ROUTES:
-        reason = refusals.get(route, _NOTHING[route]) if route in allowed else NOT_ALLOWED
-        lines.append(f"  {route}: {reason}")
+    for name, route in selectable().items():
+        reason = refusals.get(name, route.absent) if name in allowed else NOT_ALLOWED
+        lines.append(f"  {name}: {reason}")
     advice = f'write it yourself with @opshim.register("{op.name()}")'
     if describe(op).is_view:
         advice = f"take this view of a CPU tensor, or {advice}"

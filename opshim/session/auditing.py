@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from opshim.devices.emulated import emulate
 from opshim.report import Report
 from opshim.session.patching import patch
 
+_log = logging.getLogger(__name__)
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
@@ -141,6 +143,7 @@ def _copy_of(model: nn.Module) -> nn.Module:
     try:
         twin = copy.deepcopy(model, dict(memo))
     except Exception:
+        _log.debug("The model shares what cannot be copied", exc_info=True)
         twin = _copy_around_obstacles(model, memo)
     twin.zero_grad()
     return twin
@@ -153,7 +156,8 @@ def _copy_around_obstacles(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         for value in vars(module).values():
             try:
                 copy.deepcopy(value, modules | memo)
-            except Exception:
+            except Exception as error:
+                _log.debug("A %s cannot be copied: %s", type(value).__name__, error)
                 if not list(_tensors(value)) and not isinstance(value, nn.Module):
                     memo[id(value)] = value
     try:

@@ -9,7 +9,6 @@ import torch
 
 from opshim import compat
 from opshim._torch import mode_faults
-from opshim._torch.arguments import with_tensors_for_numbers
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.imports import watch_imports
 from opshim._torch.ops import Op, lookup, overloads, watch_new_ops
@@ -18,8 +17,6 @@ from opshim.compat import collectives
 from opshim.impls import custom
 from opshim.routing import Gap, Router, call_sites, fallbacks, guards
 from opshim.session import scopes
-
-_MISSING = Gap("missing")
 
 lock = threading.RLock()
 _installed: dict[live.Backend, "_Interception"] = {}
@@ -95,13 +92,7 @@ class _Interception:
             nonlocal op
             if op is None:
                 op = lookup(name)  # Looking up a thousand ops at the start would be slow.
-            router = scopes.router_for(backend)
-            route = router.forced_route(op)
-            gap = _MISSING if route is None else Gap("missing", "forced", route)
-            fault = router.fault_for(op, args, kwargs) if route is None else None
-            if fault is not None and {*fault.avoid} - {"native"}:
-                gap = Gap(fault.status, fault.reason, avoid=fault.avoid)  # A route's own fault.
-            return router.serve(op, with_tensors_for_numbers(op, args), kwargs, gap)
+            return guards.missing(scopes.router_for(backend), op, args, kwargs)
 
         backend.filled.add(name)
         self._kernels.override(name, backend.key, kernel)

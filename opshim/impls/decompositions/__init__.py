@@ -3,6 +3,7 @@
 Every module of this package is searched for functions decorated with `registry.decomposes`.
 """
 
-from opshim.impls.decompositions.registry import above_autograd, find
+from opshim.impls.decompositions.eager import find
+from opshim.impls.decompositions.registry import above_autograd, table
 
-__all__ = ["above_autograd", "find"]
+__all__ = ["above_autograd", "find", "table"]

@@ -1,4 +1,8 @@
-"""Which decompositions an op has: opshim's own, and those of torch's that match the CPU."""
+"""Which decompositions an op has: opshim's own, and those of torch's that match the CPU.
+
+These are plain functions of tensors, which a compiler can trace. Those that ask a question of the
+data (`need_all`) cannot be traced, and say so by raising on fake tensors.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +12,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
-from opshim._torch import decomp
-from opshim._torch.arguments import memory_id, tensors_in, with_tensors_for_numbers
-from opshim._torch.ops import Op
-from opshim._torch.schema import describe
-from opshim.impls import variants
+from opshim._torch.ops import Op, lookup
 from opshim.impls.decompositions import borrowed
-from opshim.impls.decompositions.common import need
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -54,17 +50,10 @@ def own() -> dict[str, list[Function]]:
 
 
 @functools.cache
-def find(op: Op) -> list[Function]:
-    """The functions that compute `op` from other ops, in the order to try them.
-
-    Each has the op's signature and may raise `Declined`. Whether its leaves stay on the device
-    depends on the backend, and is for the router to find out.
-    """
-    found = written_for(op)
-    functional = variants.functional_of(op)
-    if functional is not None and functional != op:
-        found = found + [variants.adapt(op, function) for function in written_for(functional)]
-    return found
+def table() -> dict[Op, list[Function]]:
+    """Every op that has a decomposition of its very overload, for a caller to select from."""
+    ops = (*filter(None, map(lookup, own())), *borrowed.listed())
+    return {op: written_for(op) for op in ops}
 
 
 def above_autograd(op: Op) -> Function | None:
@@ -74,53 +63,5 @@ def above_autograd(op: Op) -> Function | None:
 
 def written_for(op: Op) -> list[Function]:
     """The decompositions of this very overload: opshim's own, then torch's."""
-    functions = list(own().get(op.name(), ()))
     theirs = borrowed.find(op)
-    if theirs is not None:
-        functions.append(theirs)
-    if describe(op).is_view or decomp.writes(op):
-        return functions
-    return [_like_a_kernel(op, function) for function in functions]
-
-
-def _like_a_kernel(op: Op, function: Function) -> Function:
-    """Gives results what callers expect of a kernel's: memory of their own, in a usual layout."""
-    pointwise = torch.Tag.pointwise in op.tags
-
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        args = with_tensors_for_numbers(op, args)
-        model = variants.rehearse(op, args, kwargs) if pointwise else None
-        result = function(*args, **kwargs)
-        need(not isinstance(model, Tensor) or model.dtype == result.dtype, "the CPU's type rules")
-        seen = tensors_in((*args, *kwargs.values()))
-        if isinstance(result, (list, tuple)):
-            settled = [_settle(item, seen) for item in result]
-            return settled if isinstance(result, list) else tuple(settled)
-        return _settle(result, seen)
-
-    return run
-
-
-def _settle(result: Any, seen: list[Tensor]) -> Any:
-    if not isinstance(result, Tensor):
-        return result
-    if not result.is_contiguous() and not _keeps_a_layout(result, seen):
-        result = result.contiguous()
-    elif any(memory_id(result) == memory_id(other) for other in seen):
-        result = result.clone()
-    seen.append(result)
-    return result
-
-
-def _keeps_a_layout(result: Tensor, inputs: list[Tensor]) -> bool:
-    """Whether the result is laid out as an input is, which is what the CPU's kernels keep."""
-    if 0 in result.stride():
-        return False
-    if any(x.shape == result.shape and x.stride() == result.stride() for x in inputs):
-        return True
-    return any(
-        result.is_contiguous(memory_format=layout)
-        and any(x.is_contiguous(memory_format=layout) and not x.is_contiguous() for x in inputs)
-        for layout in (torch.channels_last, torch.channels_last_3d)
-    )
+    return [*own().get(op.name(), ()), *([theirs] if theirs else ())]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import zlib
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from typing import Any
 from opshim._base.cache import cache_folder
 from opshim.backends.rules import Fault
 
+_log = logging.getLogger(__name__)
 _MOST_BYTES = 2**21
 _MOST_FILES = 100
 
@@ -30,9 +32,11 @@ class Verdicts:
         self._checks_left: dict[str, int] = {}
         #: Oldest first.
         self.faults: list[Fault] = []
-        for line in self._lines():
-            with suppress(ValueError, TypeError):
+        for line in filter(None, self._lines()):
+            try:
                 self._take(line)
+            except (ValueError, TypeError) as error:
+                _log.debug("A line of %s is damaged: %s", self._path, error)
 
     def checks_left(self, key: Hashable, default: int) -> int:
         return self._checks_left.get(_digest(key), default)
@@ -47,10 +51,12 @@ class Verdicts:
             self._append(fault.to_dict())
 
     def _lines(self) -> list[bytes]:
-        with suppress(OSError):
+        try:
             if self._path.stat().st_size < _MOST_BYTES:
                 return self._path.read_bytes().splitlines()
             self._path.unlink()  # It fills again with the calls that are still made.
+        except OSError as error:
+            _log.debug("No verdicts were read: %s", error)
         return []
 
     def _take(self, line: bytes) -> None:

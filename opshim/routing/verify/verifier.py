@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+import logging
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from opshim._base.errors import KernelError
 from opshim._torch.arguments import accelerator_in, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel, Kernels
-from opshim._torch.modes import without_autograd_or_autocast, without_modes, without_torch_function
+from opshim._torch.modes import without_autograd_or_autocast, without_modes
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim.backends.faults import fault_from_call
@@ -23,17 +24,19 @@ from opshim.compare.reference import Reference, is_checkable
 from opshim.compare.signatures import kind, signature
 from opshim.impls import opencl
 from opshim.routing import Gap, Router, guards, speed
-from opshim.routing.failures import is_final, message_of
+from opshim.routing.failures import is_bug, is_final, message_of
+from opshim.routing.gaps import Args, Kwargs
 from opshim.routing.limits import Limits
 from opshim.routing.reproduction import reproduce
 from opshim.routing.rescue import Rescuer
-from opshim.routing.router import Args, Kwargs, TracedCall, traced
+from opshim.routing.router import TracedCall, traced
 from opshim.routing.signatures import kind_of
-from opshim.routing.state import claim_bytes, state, unreported_bytes
+from opshim.routing.state import state
 from opshim.routing.verify.circumstances import setup_of, switches
 from opshim.routing.verify.findings import Findings
 from opshim.routing.verify.verdicts import Verdicts
 
+_log = logging.getLogger(__name__)
 _META = torch.device("meta")
 
 
@@ -65,7 +68,7 @@ class Verifier:
                 break
             if route == "cpu" and not (fault or is_diverted):
                 route = None  # A backend's kernel that goes through the CPU can still be wrong.
-            with self._own_work(op), without_autograd_or_autocast():
+            with self._router.checking(op), without_autograd_or_autocast():
                 # A round trip is the reference itself, but it has to write to the device too.
                 is_trip = route == "cpu"
                 difference = reference.lost_write() if is_trip else reference.difference(result)
@@ -81,7 +84,8 @@ class Verifier:
                     when = (Condition(c.arg, c.dtype, value=c.value) for c in fault.when)
                     fault = replace(fault, when=tuple(dict.fromkeys(when)))
             elif route is not None:
-                self._router.recorder.tally(op, "wrong", route).calls -= 1
+                # The call was counted for a route whose result is now thrown away.
+                self._router.record(op.name(), (), {}, Gap("wrong"), route, calls=-1)
             avoid = (*fault.avoid, route) if route else fault.avoid
             fault = self._learn(findings, replace(fault, avoid=avoid))
         # Only now: a fault that no route cures would stop every like call of every later run.
@@ -92,7 +96,7 @@ class Verifier:
             if route not in ("cpu", "custom"):
                 self._router.recorder.note(f"{op.name()} was not verified: the CPU cannot run it.")
         else:
-            with self._own_work(op):
+            with self._router.checking(op):
                 for_good = route == "cpu" or reference.is_telling()
             findings.settle(key, for_good, bool(findings.verdicts) and self._will_recur(op, route))
         return result
@@ -189,14 +193,10 @@ class Verifier:
             return native(*args, **kwargs)
         if any(needs_grad) or not router.options.verify:
             # The parts of a composite are traced, and so verified, one by one.
+            write = partial(reproduce, op, args, kwargs, router.backend, fault.status, True)
             gap = Gap(fault.status, fault.reason, avoid=fault.avoid)
-            result = guards.serve_above_autograd(router, op, gap, args, kwargs)
-            for route in ("decomposition", "cpu"):
-                tally = router.recorder.tally(op, fault.status, route)
-                if tally.calls == 1 and any(needs_grad):
-                    status, backend = fault.status, router.backend
-                    tally.reproduction = reproduce(op, args, kwargs, backend, status, backward=True)
-            return result
+            gap = gap._replace(reproduce=write) if any(needs_grad) else gap
+            return guards.serve_above_autograd(router, op, gap, args, kwargs)
         outer, traced.call = traced.call, TracedCall(op, router)
         try:
             with without_modes():
@@ -215,13 +215,15 @@ class Verifier:
         reference = self._reference(GradientReference, op, args, kwargs) if verify else None
         status, reason = "wrong", None
         try:
-            with self._own_work(op):
+            with self._router.checking(op):
                 if reference is not None:
                     reason = reference.difference(native)
                 elif not describe(op).is_random:
                     rehearse(op, native, args, kwargs)
         except Exception as error:
             reference = None
+            if self._is_own_bug(op, error):
+                return None, False
             # The real call is left to raise what is no gap, such as the user's own mistake.
             if not is_final(error) and self._reference(GradientReference, op, args, kwargs):
                 status, reason = "failed", message_of(error)
@@ -245,27 +247,22 @@ class Verifier:
     def _reference(self, make: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> Any:
         """None if the CPU refuses the call. If that is the user's mistake, the device will too."""
         try:
-            with self._own_work(op), ExitStack() as stack:
+            with self._router.checking(op), ExitStack() as stack:
                 if make is Reference:
                     stack.enter_context(without_autograd_or_autocast())
                 return make(op, with_tensors_for_numbers(op, args), kwargs)
         except KernelError:
             raise  # An earlier op's, which reading the arguments brought to light.
-        except Exception:
+        except Exception as error:
+            self._is_own_bug(op, error)
             return None
 
-    @contextmanager
-    def _own_work(self, op: Op) -> Iterator[None]:
-        """Keep a check's ops out of the report, and count its copies apart from the model's."""
-        before, outer, call = unreported_bytes(), state.serving, traced.call
-        state.serving, traced.call = (*outer, (op, "check")), TracedCall(op, self._router)
-        try:
-            with without_modes(), without_torch_function():
-                yield
-        finally:
-            state.serving, traced.call = outer, call
-            copied = claim_bytes(before)
-            self._router.recorder.checked_bytes += copied
+    def _is_own_bug(self, op: Op, error: Exception) -> bool:
+        """Record what a check raised. A bug of the verifier's says nothing about the kernel."""
+        _log.debug("The check of %s raised", op._name, exc_info=error)
+        if found := is_bug(error):
+            self._router.record_bug(f"the check of {op._name}", error)
+        return found
 
 
 def install(stack: ExitStack, router: Router) -> None:

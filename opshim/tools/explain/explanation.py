@@ -24,12 +24,6 @@ from opshim.tools.explain.scanning import MOST_SIGHTINGS, Scan
 
 LINES_TO_ADD = "import opshim\n\nwith opshim.patch():\n    ...  # the code that uses the device"
 
-_ROUTES = {
-    "decomposition": "rebuilt from ops that the backend has, so the data stays on the device",
-    "opencl": "opshim's own OpenCL kernel, on the tensor's memory",
-    "cpu": "copied to the CPU and back, which is right but slow",
-    "none": "opshim has no way to serve it",
-}
 _BACKENDS = {"": "Unknown backend", UNNAMED: "A backend outside torch"}
 _NOTHING = (
     'explain knows the errors and warnings of missing kernels, such as "Could not run '
@@ -48,6 +42,7 @@ class Finding:
     nearest: str | None = None
     #: None if this torch does not have the op.
     route: str | None = None
+    route_summary: str = "opshim has no way to serve it"
     #: For `_copy_from_and_resize`: the op whose fallback needed it.
     broke_on: str | None = None
     package: str = ""
@@ -138,9 +133,9 @@ class Explanation(Renderable):
             source = "Not a gap" if cause.name in LOOKALIKES else _BACKENDS.get(backend, backend)
             blocks += [Heading(f"{source}: {cause.title}"), Paragraph(cause.meaning)]
             blocks.append(_table(findings))
-        routes = {gap.route for gap in self.gaps if gap.cause.curable}
-        if key := [(route, text) for route, text in _ROUTES.items() if route in routes]:
-            blocks.append(Facts(key))
+        curable = [gap for gap in self.gaps if gap.cause.curable]
+        if key := {gap.route: gap.route_summary for gap in curable if gap.route}:
+            blocks.append(Facts(list(key.items())))
         for symptom in self.symptoms:
             source = f"{symptom.backend}: " if symptom.backend else ""
             blocks += [Heading(f'{source}"{symptom.words}"'), Paragraph(self._meaning(symptom))]

@@ -8,6 +8,7 @@ import torch
 from opshim._torch.ops import Op, lookup, overloads
 from opshim.backends import live
 from opshim.backends.profile import Profile, load_profile, shipped_profiles
+from opshim.routing.routes import selectable
 from opshim.tools.explain import catalogue
 from opshim.tools.explain.causes import CAUSES, LOOKALIKES, OUT_OF_TREE, UNNAMED, interpret
 from opshim.tools.explain.explanation import Finding
@@ -116,6 +117,8 @@ def _forecast(finding: Finding, missing: frozenset[str]) -> None:
         finding.route = "cpu"
     elif op is not None:
         finding.route = _outlook(finding.backend, missing).route(live.delegate_of(op) or op)
+    if route := selectable().get(finding.route or ""):
+        finding.route_summary = route.summary
 
 
 def _op_of(name: str) -> Op | None:

@@ -1,16 +1,14 @@
 """Whether a backend has an op, and the route that opshim would take where it has not."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
-from opshim._torch.dispatcher import has_kernel
 from opshim._torch.ops import Op
 from opshim.backends import live
 from opshim.backends.faults import rules_for
 from opshim.backends.profile import Fault, Profile
-from opshim.impls import decompositions, structural
-from opshim.impls.decompositions.predict import stays_on_device
 from opshim.impls.variants import functional_of
+from opshim.routing.routes import ROUTES
 
 
 @dataclass(frozen=True)
@@ -63,20 +61,15 @@ class Outlook:
     def route(self, op: Op, faults: tuple[Fault, ...] = ()) -> str:
         """The first route that would serve `op` if the backend could not."""
         avoided = {route for fault in faults for route in fault.avoid}
-        if op in self._opencl and "opencl" not in avoided:
-            return "opencl"
-        if "decomposition" not in avoided and (
-            structural.find(op)
-            or self._has_other_form(op)
-            or stays_on_device(op, lambda leaf: leaf is op or self._leaves_device(leaf))
-        ):
-            return "decomposition"
-        return "cpu" if _runs_on_cpu(op) else "none"
+        open_routes = (route for route in ROUTES if route.name not in avoided)
+        return next((route.name for route in open_routes if route.would_serve(op, self)), "none")
+
+    needs_kernel = staticmethod(needs_kernel)
 
     def _lacks(self, op: Op) -> bool:
         return not self.has(op.name()) and needs_kernel(op)
 
-    def _has_other_form(self, op: Op) -> bool:
+    def has_other_form(self, op: Op) -> bool:
         """Whether an in-place or `out=` op can be had from the backend's functional kernel."""
         functional = functional_of(op)
         if functional is None or functional in self._faults:
@@ -85,22 +78,7 @@ class Outlook:
         kernel = kernel or functional
         return kernel is not op and self.has(kernel.name())
 
-    def _leaves_device(self, op: Op) -> bool:
-        return self._lacks(op) and op not in self._opencl and not self._has_other_form(op)
-
-    @cached_property
-    def _opencl(self) -> frozenset[Op]:
-        """opshim's kernels, where they can reach the backend's memory."""
-        if self.profile.backend not in ("ocl", "opencl"):
-            return frozenset()
-        from opshim.impls.opencl.kernels import table
-
-        return frozenset(table())
-
-
-def _runs_on_cpu(op: Op) -> bool:
-    if op.name() in live.FOUNDATIONS:
-        return False
-    # The convolutions that torch leaves to out-of-tree backends have an equivalent on the CPU.
-    has_own = has_kernel(op.name(), "CPU") or op.name().startswith("aten::convolution")
-    return has_own or not needs_kernel(op) or bool(decompositions.find(op))
+    def leaves_device(self, op: Op) -> bool:
+        if not self._lacks(op) or self.has_other_form(op):
+            return False
+        return not any(route.has_kernel(op, self) for route in ROUTES)
