@@ -6,6 +6,7 @@ import os
 import re
 
 from opshim._base.errors import InputError
+from opshim._base.processes import describe_exit
 from opshim.backends.profile import load_profile, shipped_profiles
 from opshim.cli.options import (
     add_device_options,
@@ -92,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
             reports.append(report)
         elif not outcome.interrupted:
             if report is None:
-                notice(f"the audit {supervisor.describe_exit(outcome.status)} before it began")
+                notice(f"the audit {describe_exit(outcome.status)} before it began")
                 return 1
             report.ops.clear()  # A few copies that went well are no 100%.
             report.error = report.error or f"{program.target} ran nothing on the device."

@@ -6,27 +6,29 @@ import contextlib
 import json
 import queue
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
 from typing import Any
 
+from opshim._base import processes
 from opshim._base.errors import DeviceError, InputError
 from opshim.conformance import reasons
 from opshim.conformance.results import Outcome, Plan, Results
 
 _START_SECONDS = 600.0
+_RUN_MODULE = "import runpy; runpy.run_module(sys.argv.pop(), run_name='__main__', alter_sys=True)"
 #: How faulthandler begins its account of a crash.
 _FATAL = ("Fatal Python", "Windows fatal exception")
 
 
 class _Worker:
     def __init__(self, plan: Plan) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", plan.worker],
+        self._process: Any = processes.start(
+            _RUN_MODULE,
+            plan.worker,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -41,13 +43,11 @@ class _Worker:
         self._send(asdict(plan))
 
     def _read_log(self) -> None:
-        assert self._process.stderr is not None
         with self._process.stderr as lines:
             for line in lines:
                 self._log.append(line.strip())
 
     def _read_replies(self) -> None:
-        assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in lines:
                 # Whatever a library printed before the worker took the stream over is not a reply.
@@ -56,7 +56,6 @@ class _Worker:
         self._replies.put({"ended": "crashed"})
 
     def _send(self, message: Any) -> None:
-        assert self._process.stdin is not None
         with contextlib.suppress(OSError):  # A dead worker shows in its replies.
             print(json.dumps(message), file=self._process.stdin, flush=True)
 
@@ -94,11 +93,15 @@ class _Worker:
         return " | ".join([f"exit status {self._process.returncode}", *lines])[:1000]
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        assert self._process.stdin is not None
+        processes.end(self._process)
         with contextlib.suppress(OSError):
             self._process.stdin.close()
+
+
+def _result(job: Future[Any]) -> Any:
+    while not job.done():
+        wait([job], processes.POLL_SECONDS)
+    return job.result()
 
 
 def run(
@@ -137,14 +140,15 @@ def run(
             results.outcomes.append(outcome)
             progress(outcome, total)
 
-    with ThreadPoolExecutor(jobs) as threads:
+    with ThreadPoolExecutor(jobs) as threads, contextlib.ExitStack() as signals:
+        processes.raise_on_signals(signals)
         try:
-            ready = start().wait_until_ready()
+            ready = _result(threads.submit(start().wait_until_ready))
             results.torch_version = ready["torch"]
             pending.extend(ready["ready"] if only is None else only)
             total = len(pending)
             for job in [threads.submit(drain, w) for w in (workers[0], *[None] * (jobs - 1))]:
-                job.result()
+                _result(job)
         finally:
             pending.clear()
             for worker in workers:

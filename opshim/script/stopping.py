@@ -20,9 +20,9 @@ from weakref import WeakSet
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from opshim._base.patches import around, record
+from opshim._base.processes import INTERRUPTS
 from opshim.report.text import count
 from opshim.script.job import Job
-from opshim.script.supervisor import INTERRUPTS
 
 INTERRUPTED = 130
 # How long the other ranks get to reach the same step as the first one that stopped.

@@ -18,25 +18,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import opshim
+from opshim._base import processes
 from opshim._base.errors import InputError
 from opshim.report import Report
 from opshim.script.job import Job, Program, combined
 from opshim.script.originals import kept_originals, restore
 
-#: Ctrl-C, and Windows' Ctrl-Break.
-INTERRUPTS = [getattr(signal, name) for name in ("SIGINT", "SIGBREAK") if hasattr(signal, name)]
-
-# Imports this very opshim, and nothing from the current folder, which `-c` puts on the path.
-_START = """\
-import sys
-sys.path[:] = [sys.argv[1], *(entry or sys.argv[2] for entry in sys.path)]
-import opshim
-del sys.path[0]
+# The path's first entry is for the script's folder to take.
+_AUDIT = """\
+if not getattr(sys.flags, "safe_path", False): sys.path.insert(0, sys.argv[1])
+from opshim.script.audited import main; sys.exit(main(sys.argv[2]))
 """
-_AUDIT = "from opshim.script.audited import main; sys.exit(main(sys.argv[3]))"
 # Its input ends when the supervisor does.
-_WATCH = "sys.stdin.read(); from opshim.script.supervisor import clean_up; clean_up(*sys.argv[2:])"
+_WATCH = "sys.stdin.read(); from opshim.script.supervisor import clean_up; clean_up(*sys.argv[1:])"
 
 
 @dataclass
@@ -55,16 +49,16 @@ def audit(program: Program, *, output_to_stderr: bool, **settings: Any) -> Outco
     outcome = Outcome(None, 1, interrupted=False)
     with ExitStack() as stack:
         try:
-            child = subprocess.Popen(
-                _python(_AUDIT, job, order), stdout=2 if output_to_stderr else None
-            )
+            stdout = 2 if output_to_stderr else None
+            child = processes.start(_AUDIT, job.spool, order, inherit_path=False, stdout=stdout)
             outcome.status, outcome.interrupted = _wait_for(child, job, stack)
             if job.refusal.exists():
                 raise InputError(job.refusal.read_text(encoding="utf-8"))
             if reports := job.reports():
                 outcome.report = report = combined(reports)
                 if outcome.status and not outcome.interrupted and not report.error:
-                    report.error = f"The script's process {describe_exit(outcome.status)}."
+                    ending = processes.describe_exit(outcome.status)
+                    report.error = f"The script's process {ending}."
             start_again = job.start_again.exists() and not job.found_none
         finally:
             failed = outcome.status != 0 or outcome.report is None or bool(outcome.report.error)
@@ -74,40 +68,23 @@ def audit(program: Program, *, output_to_stderr: bool, **settings: Any) -> Outco
     return outcome
 
 
-def _python(code: str, job: Job, argument: object) -> list[str]:
-    home = Path(opshim.__file__).parent.parent
-    return [sys.executable, "-c", _START + code, str(home), str(job.spool), str(argument)]
-
-
 def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tuple[int, bool]:
     """The child's exit status, and whether the user interrupted it.
 
     Until `stack` is closed, the files are restored however this process is ended.
     """
     try:
-        handlers: dict[int, Any] = dict.fromkeys(INTERRUPTS[1:], signal.default_int_handler)
-        handlers[signal.SIGTERM] = lambda number, frame: sys.exit(128 + number)
-        for number, handler in handlers.items():
-            stack.callback(signal.signal, number, signal.signal(number, handler))
+        processes.raise_on_signals(stack)
         watchdog = stack.enter_context(_start_watchdog(job, child))
-        stack.callback(watchdog.wait)  # Before its input is closed.
-        stack.callback(watchdog.kill)
-        return _wait(child, math.inf), False
+        stack.callback(processes.end, watchdog)  # Before its input is closed.
+        processes.wait(child, math.inf)
+        return child.returncode, False
     except KeyboardInterrupt:
         # The terminal has interrupted the child too, and it is saving its report.
-        return _wait(child, 5), True
+        status = processes.wait(child, 5)
+        return 1 if status is None else status, True
     finally:
-        child.kill()
-        child.wait()
-
-
-def _wait(child: subprocess.Popen[bytes], seconds: float) -> int:
-    """The exit status, or 1 if it takes longer. On Windows no signal is handled during a wait."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with suppress(subprocess.TimeoutExpired):
-            return child.wait(0.1)
-    return 1
+        processes.end(child)
 
 
 def _start_watchdog(job: Job, child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
@@ -115,8 +92,10 @@ def _start_watchdog(job: Job, child: subprocess.Popen[bytes]) -> subprocess.Pope
 
     It has a session or console of its own, and so outlives a closed terminal.
     """
-    return subprocess.Popen(
-        _python(_WATCH, job, child.pid),
+    return processes.start(
+        _WATCH,
+        job.spool,
+        child.pid,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         start_new_session=True,
@@ -130,13 +109,6 @@ def clean_up(spool: str, pid: str) -> None:
         os.kill(int(pid), getattr(signal, "SIGKILL", signal.SIGTERM))
         time.sleep(0.5)  # It is not this process's child, so its end cannot be waited for.
     _settle_files(Job(Path(spool)), finished=False)
-
-
-def describe_exit(status: int) -> str:
-    if status < 0:
-        return f"was ended by a signal ({signal.strsignal(-status)})"
-    # Windows reports a crash as a status such as 0xC0000005.
-    return f"exited with status {status:#x}" if status > 255 else f"exited with status {status}"
 
 
 def _settle_files(job: Job, finished: bool) -> None:

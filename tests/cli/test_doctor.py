@@ -4,6 +4,7 @@ import json
 import os
 
 from opshim.tools.doctor.diagnosis import Diagnosis
+from opshim.tools.doctor.examination import list_patches
 from tests.support import ROOT, run_python
 
 
@@ -78,3 +79,9 @@ def test_a_bare_windows_machine_is_told_what_to_install():
     assert "No device to use" in text
     assert "pip install torch-directml" in text
     assert "install its maker's driver" in text
+
+
+def test_it_lists_the_changes_to_torch():
+    patches = list_patches(500, usable=[])
+    assert "torch.Generator" in patches["changes"]["opshim.compat.generators"]
+    assert "torch.Tensor.to" in patches["changes"]["opshim.script.redirect"]

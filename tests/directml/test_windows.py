@@ -1,11 +1,11 @@
 """What Windows does in its own way: signals, crashes and adapters."""
 
-import subprocess
 from dataclasses import dataclass
 
 import torch_directml
 
 import opshim
+from opshim._base import processes
 from opshim.backends import directml
 from opshim.conformance import pool
 from opshim.conformance.results import Plan
@@ -22,7 +22,7 @@ def test_a_terminated_audit_ends_its_script_and_restores_the_files(tmp_path):
 
 def test_an_imported_backend_needs_no_second_process(device, monkeypatch):
     directml.adapter_problem.cache_clear()
-    monkeypatch.delattr(subprocess, "run")
+    monkeypatch.delattr(processes, "Popen")
     assert opshim.device("directml") == device
 
 

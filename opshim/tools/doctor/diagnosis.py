@@ -68,6 +68,10 @@ class Diagnosis(Renderable):
                 Heading("What to do"),
                 Facts([(f"{n}.", a) for n, a in enumerate(advice, 1)]),
             ]
+        if patches := facts.get("patches"):
+            blocks.append(Heading(f"Changes to torch for {patches.get('device', 'a device')}"))
+            rows = [(by, ", ".join(names)) for by, names in patches.get("changes", {}).items()]
+            blocks.append(Facts(rows) if rows else Paragraph(f"Not known: {patches['problem']}"))
         return Document("opshim doctor", blocks)
 
     def _verdict(self) -> Paragraph:

@@ -3,23 +3,17 @@
 import json
 import os
 import platform
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from opshim._base import processes
 from opshim._base.package import __version__
 from opshim.report.text import clip, one_line
-from opshim.script.supervisor import describe_exit
 
-# The child searches exactly where this process does, so that a stray torch.py cannot mislead it.
-_CHILD = (
-    "import sys; sys.path[:] = sys.argv[1].split('\\n'); "
-    "from opshim.tools.doctor.probes import main; main(*sys.argv[2:])"
-)
+_CHILD = "from opshim.tools.doctor.probes import main; main(*sys.argv[1:])"
 
 
 def examine(timeout: float) -> dict[str, Any]:
@@ -52,6 +46,11 @@ def examine(timeout: float) -> dict[str, Any]:
     }
 
 
+def list_patches(timeout: float, usable: list[str]) -> dict[str, Any]:
+    """What is changed for the first of these devices, or else for an emulated DirectML."""
+    return _ask(timeout, "patches", *usable[:1])
+
+
 def _version(package: str) -> str:
     try:
         return metadata.version(package)
@@ -61,25 +60,17 @@ def _version(package: str) -> str:
 
 def _ask(timeout: float, *question: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="opshim-", ignore_cleanup_errors=True) as folder:
-        answer, log = Path(folder, "answer.json"), Path(folder, "log")
-        # A file, not a pipe, which a hung grandchild could hold open past the timeout.
-        with log.open("wb") as output:
-            try:
-                status = subprocess.run(
-                    [sys.executable, "-c", _CHILD, "\n".join(sys.path), answer, *question],
-                    env=os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    timeout=timeout,
-                ).returncode
-            except subprocess.TimeoutExpired:
-                return {"problem": f"it gave no answer in {timeout:g} s", "timed_out": True}
+        answer, env = (
+            Path(folder, "answer.json"),
+            os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+        )
+        status, last = processes.run(_CHILD, answer, *question, seconds=timeout, env=env)
+        if status is None:
+            return {"problem": f"it gave no answer in {timeout:g} s", "timed_out": True}
         if answer.exists() and status == 0:
             found = json.loads(answer.read_text(encoding="utf-8"))
         else:
-            last = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-            ending = f"it crashed: the process {describe_exit(status)}"
+            ending = f"it crashed: the process {processes.describe_exit(status)}"
             found = {"problem": f"{ending}, after printing: {last}" if last else ending}
     if "problem" in found:
         found["problem"] = clip(one_line(found["problem"]), 500)

@@ -3,10 +3,12 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
+from opshim._base import patches
 from opshim._base.errors import DeviceTimeoutError
 
 
@@ -83,10 +85,24 @@ def opencl_facts() -> dict[str, Any]:
     return {"devices": described}
 
 
+def patch_facts(name: str = "") -> dict[str, Any]:
+    import opshim
+    from opshim.script.steering import steer
+
+    device = opshim.device(name) if name else opshim.emulate("directml")
+    changes: dict[str, list[str]] = {}
+    with opshim.patch(report=False), ExitStack() as stack:
+        steer(stack, device)
+        for patch in patches.active():
+            changes.setdefault(patch.source, []).append(patch.name)
+    return {"device": name or "emulated DirectML", "changes": changes}
+
+
 _PROBES: dict[str, Callable[..., dict[str, Any]]] = {
     "torch": torch_facts,
     "backend": backend_facts,
     "opencl": opencl_facts,
+    "patches": patch_facts,
 }
 
 
