@@ -1,4 +1,4 @@
-"""How far a right answer may lie from the CPU's."""
+"""The tolerance policy of verify and the probe. `closeness` has that of conformance runs."""
 
 from __future__ import annotations
 

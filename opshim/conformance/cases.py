@@ -1,23 +1,23 @@
-"""Runs one entry's samples, in each form and layout, on the CPU and on the device."""
+"""An entry's cases: each of its samples in each form and layout, ready to run on any device."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import time
-import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opshim._torch.arguments import tensors_in
 from opshim._torch.modes import without_modes
 from opshim._torch.opinfo import database, tree_leaves, tree_map
-from opshim.conformance import compare, reasons, samples
-from opshim.conformance.results import Failure, Outcome, Plan
-from opshim.conformance.samples import Placer, Sample, tensors_in
+from opshim.compare.closeness import Labelled
+from opshim.conformance import samples
+from opshim.conformance.results import Plan
+from opshim.conformance.samples import Placer, Sample
 
 _CPU = torch.device("cpu")
 DOUBLE = {
@@ -39,26 +39,31 @@ class Case:
     #: Take `out=` by its definition, which a few CPU kernels break for a strided tensor.
     by_copy: bool = False
 
-    def run(
-        self, device: torch.device, double: bool = False, within: Any = None
-    ) -> compare.Labelled:
+    def __str__(self) -> str:
+        return f"{self.form}, {self.layout}, sample {self.sample.index}: {self.sample}"
+
+    def run(self, device: torch.device, double: bool = False, within: Any = None) -> Labelled:
         """`within` is a context for the op and its backward pass alone."""
         entry = database()[self.name]
         placer = Placer(device, self.layout, DOUBLE if double else {})
         args, kwargs = placer.sample(self.name, self.sample, grad=self.form == "grad")
         function = entry.inplace_variant if self.form == "inplace" else entry.op
-        targets = tensors_in(args[0]) if self.form == "inplace" else []
+        targets = tensors_in(args[:1]) if self.form == "inplace" else []
         if self.form == "out":
             kwargs["out"] = self._outputs(placer)
-            targets = tensors_in(kwargs["out"])
+            targets = tensors_in([kwargs["out"]])
             function = functools.partial(_copied_out, function) if self.by_copy else function
         _seed(device)
         with within or contextlib.nullcontext():
             result = function(*args, **kwargs)
-            grads = self._gradients(result, (args, kwargs), placer) if self.form == "grad" else []
+            grads = (
+                self._gradients(result, [*args, *kwargs.values()], placer)
+                if self.form == "grad"
+                else []
+            )
         seen = labelled("result", result) + labelled("gradient", grads)
         if targets:
-            same = [x is target for x, target in zip(tensors_in(result), targets, strict=False)]
+            same = [x is target for x, target in zip(tensors_in([result]), targets, strict=False)]
             seen += labelled("returns its argument", same)
         return seen + labelled("memory of input", placer.buffers)
 
@@ -76,7 +81,7 @@ class Case:
         return output(result) if isinstance(result, Tensor) else tuple(map(output, result))
 
     def _gradients(self, result: Any, inputs: Any, placer: Placer) -> Any:
-        outputs = [x for x in tensors_in(self.sample.for_grad(result)) if x.requires_grad]
+        outputs = [x for x in tensors_in([self.sample.for_grad(result)]) if x.requires_grad]
         leaves = [x for x in tensors_in(inputs) if x.requires_grad]
         if not outputs or not leaves:
             return []
@@ -91,7 +96,8 @@ class Case:
 
 
 def _copied_out(function: Callable[..., Any], *args: Any, out: Any, **kwargs: Any) -> Any:
-    for target, result in zip(tensors_in(out), tensors_in(function(*args, **kwargs)), strict=True):
+    results = tensors_in([function(*args, **kwargs)])
+    for target, result in zip(tensors_in([out]), results, strict=True):
         target.resize_(result.shape).copy_(result)
     return out
 
@@ -113,8 +119,8 @@ def labelled(label: str, value: Any) -> list[tuple[str, Any]]:
     return [(f"{label} {i}", x) for i, x in enumerate(tree_leaves(tree_map(fetch, value)))]
 
 
-def cases_of(name: str, dtype: torch.dtype, plan: Plan) -> Iterator[Case]:
-    entry = database()[name]
+def cases_of(name: str, dtype_name: str, plan: Plan) -> Iterator[Case]:
+    entry, dtype = database()[name], samples.dtype_named(dtype_name)
     grad = "grad" in plan.forms and samples.differentiable(entry, dtype)
     for sample in samples.samples_of(entry, dtype, plan):
         possible = {
@@ -126,81 +132,9 @@ def cases_of(name: str, dtype: torch.dtype, plan: Plan) -> Iterator[Case]:
         for form in plan.forms:
             if possible.get(form):
                 yield from (Case(name, sample, form, layout) for layout in plan.layouts)
+    yield from refused_cases(name, plan)
 
 
 def refused_cases(name: str, plan: Plan) -> list[Case]:
     refused = samples.refused_samples(database()[name]) if "errors" in plan.forms else []
     return [Case(name, sample, "errors", "given") for sample in refused]
-
-
-def check_entry(
-    name: str,
-    dtype: str,
-    device: torch.device,
-    plan: Plan,
-    same_draws: bool = False,
-    announce: Callable[[Case], None] = lambda case: None,
-) -> Outcome:
-    """Checks one entry in this process, under whatever patch is active.
-
-    `same_draws` says that the device draws from the CPU's generator, so random values must match.
-    """
-    if name in reasons.NOT_DENSE:
-        return Outcome(name, dtype, "skipped", reason=reasons.NOT_DENSE[name])
-    outcome, started = Outcome(name, dtype, "passed"), time.perf_counter()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        with without_modes():
-            cases = [*cases_of(name, samples.dtype_named(dtype), plan), *refused_cases(name, plan)]
-        for case in cases:
-            announce(case)
-            _check(case, device, same_draws, outcome)
-    if outcome.failures:
-        outcome.status = "failed"
-    elif not outcome.cases:
-        outcome.status, outcome.reason = "skipped", "the CPU runs none of its dense samples"
-    outcome.seconds = round(time.perf_counter() - started, 3)
-    return outcome
-
-
-def _check(case: Case, device: torch.device, same_draws: bool, outcome: Outcome) -> None:
-    def fail(kind: str, message: str) -> None:
-        where = (case.form, case.layout, case.sample.index)
-        outcome.failures.append(Failure(*where, kind, message[:300], str(case.sample)))
-
-    expected = _on_cpu(case)
-    if (expected is None) != (case.form == "errors"):
-        return
-    drew = not torch.equal(torch.get_rng_state(), _unused_generator())
-    outcome.cases += 1
-    try:
-        actual = case.run(device)
-    except Exception as error:
-        if expected is not None:
-            fail("raised", f"{type(error).__name__}: {' '.join(str(error).split())}")
-        return
-    if expected is None:
-        fail("wrong", "returns a result where the CPU raises")
-        return
-    values = case.name not in reasons.UNINITIALISED and (same_draws or not drew)
-    precise = functools.cache(lambda: _on_cpu(case, double=True))
-    message = compare.difference(actual, expected, precise, values)
-    if message and case.form == "out" and (defined := _on_cpu(replace(case, by_copy=True))):
-        message = compare.difference(actual, defined, precise, values) and message
-    if message:
-        fail("wrong", message)
-
-
-def _on_cpu(case: Case, double: bool = False) -> compare.Labelled | None:
-    """The reference, or None if the CPU refuses this form of this sample."""
-    try:
-        # Under a mode torch takes other branches, whose faults would cancel out on both sides.
-        with without_modes():
-            return case.run(_CPU, double)
-    except Exception:
-        return None
-
-
-@functools.cache
-def _unused_generator() -> Tensor:
-    return torch.Generator().manual_seed(0).get_state()

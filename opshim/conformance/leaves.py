@@ -54,8 +54,9 @@ class _Collector(shadow.Shadow):
 def collect() -> dict[str, list[str]]:
     plan = Plan(forms=["value", "grad"], layouts=["given"], samples=12, largest=5000)
     collector = _Collector()
+    checker = shadow.DecompositionChecker(plan, collector)
     for name, dtype in samples.select(plan):
-        shadow.check_entry(name, dtype, plan, shadow=collector)
+        checker.check(name, dtype)
     with collector:
         exercises.run_all()
     found = collector.leaves

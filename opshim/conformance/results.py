@@ -47,7 +47,7 @@ class Plan:
 
 @dataclass
 class Failure:
-    """One form of one sample that differs from the CPU. `kind` is "wrong" or "raised"."""
+    """One form of one sample that differs from the CPU. `kind`: wrong, raised or crashed."""
 
     form: str
     layout: str

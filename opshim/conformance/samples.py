@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import InputError
-from opshim._torch.opinfo import Entry, database, tree_leaves, tree_map
+from opshim._torch.arguments import tensors_in
+from opshim._torch.opinfo import Entry, database, tree_map
+from opshim.backends.faults import dtype_name
 from opshim.conformance import variations
 from opshim.conformance.results import Plan
 
@@ -30,10 +32,13 @@ class Sample:
     for_grad: Callable[[Any], Any] = lambda result: result
     broadcasts: bool = False
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((*self.args, *self.kwargs.values()))
+
     def __str__(self) -> str:
         def brief(x: Any) -> Any:
-            is_tensor = isinstance(x, Tensor)
-            return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" if is_tensor else x
+            return f"{dtype_name(x.dtype)}{list(x.shape)}" if isinstance(x, Tensor) else x
 
         parts = [str(tree_map(brief, x)) for x in self.args]
         parts += [f"{name}={tree_map(brief, x)}" for name, x in self.kwargs.items()]
@@ -87,9 +92,9 @@ def samples_of(entry: Entry, dtype: torch.dtype, plan: Plan) -> list[Sample]:
         Sample(i, (s.input, *s.args), s.kwargs, s.output_process_fn_grad, s.broadcasts_input)
         for i, s in enumerate(made)
     ]
-    samples = [s for s in samples if all(x.layout == torch.strided for x in tensors_in(s))]
+    samples = [s for s in samples if all(x.layout == torch.strided for x in s.tensors)]
     if largest := plan.largest:
-        samples = [s for s in samples if all(x.numel() <= largest for x in tensors_in(s))]
+        samples = [s for s in samples if all(x.numel() <= largest for x in s.tensors)]
     count = samples[-1].index + 1 if samples else 0
     varied = variations.of(samples) if plan.varied else []
     samples = _some(samples, plan.samples, f"{plan.seed} {entry.name}")
@@ -103,12 +108,6 @@ def refused_samples(entry: Entry) -> list[Sample]:
         return []
     inputs = (error.sample_input for error in entry.error_inputs_func(entry, "cpu"))
     return [Sample(i, (s.input, *s.args), s.kwargs) for i, s in enumerate(inputs)]
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Sample):
-        value = (value.args, value.kwargs)
-    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
 
 
 def _with_special_values(sample: Sample) -> Sample:

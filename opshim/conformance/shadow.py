@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
-import warnings
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,12 +21,15 @@ from opshim._torch.dispatcher import composite_kernel, has_kernel
 from opshim._torch.modes import Mode, honour_lazy_bits
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.conformance import cases, compare, reasons, samples
-from opshim.conformance.results import Failure, Outcome, Plan
+from opshim.compare import closeness
+from opshim.conformance import cases, reasons, samples
+from opshim.conformance.loop import EntryLoop, Problems
+from opshim.conformance.results import Outcome, Plan
 from opshim.impls import decompositions, variants
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
+_log = logging.getLogger(__name__)
 
 
 class Shadow(Mode):
@@ -54,10 +56,11 @@ class Shadow(Mode):
         return op(*args, **kwargs)
 
     def compare(self, op: Op, args: Any, kwargs: Any) -> None:
-        def reference(double: bool) -> compare.Labelled | None:
+        def reference(double: bool) -> closeness.Labelled | None:
             try:
                 return _observe(op, op, args, kwargs, double)
-            except Exception:
+            except Exception as error:
+                _log.debug("the CPU refuses %s: %r", op, error)
                 return None
 
         expected, precise = reference(False), functools.cache(lambda: reference(True))
@@ -76,7 +79,7 @@ class Shadow(Mode):
             self.served |= names
             if expected is None:
                 self.problems.append(("wrong", f"{op.name()}: accepts what the CPU refuses"))
-            elif message := compare.difference(actual, expected, precise) or _layout(
+            elif message := closeness.difference(actual, expected, precise) or _layout(
                 actual, expected
             ):
                 self.problems.append(("wrong", f"{op.name()}: {message}"))
@@ -102,7 +105,7 @@ def _observe(op: Op, function: Function, args: Any, kwargs: Any, double: bool = 
     return seen + cases.labelled("argument", tensors_in((*args, *kwargs.values())))
 
 
-def _layout(actual: compare.Labelled, expected: compare.Labelled) -> str | None:
+def _layout(actual: closeness.Labelled, expected: closeness.Labelled) -> str | None:
     """A caller may `view` what the CPU returns contiguous."""
     for (label, got), (_, want) in zip(actual, expected, strict=True):
         if isinstance(want, Tensor) and want.is_contiguous() and not got.is_contiguous():
@@ -110,40 +113,33 @@ def _layout(actual: compare.Labelled, expected: compare.Labelled) -> str | None:
     return None
 
 
-def check_entry(
-    name: str,
-    dtype: str,
-    plan: Plan,
-    announce: Callable[[cases.Case], None] = lambda case: None,
-    shadow: Shadow | None = None,
-) -> Outcome:
-    """Checks the decompositions of every op that one entry's samples reach."""
-    outcome, started, shadow = (
-        Outcome(name, dtype, "passed"),
-        time.perf_counter(),
-        shadow or Shadow(),
-    )
-    found: list[cases.Case] = []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        # The samples of a dtype that the CPU refuses are wanted too, where they can be made.
-        with contextlib.suppress(Exception):
-            found += cases.cases_of(name, samples.dtype_named(dtype), plan)
-        for case in [*found, *cases.refused_cases(name, plan)]:
-            announce(case)
-            with contextlib.suppress(Exception):
-                case.run(_CPU, within=shadow)
-            where = (case.form, case.layout, case.sample.index)
-            outcome.cases += 1
-            outcome.failures += [
-                Failure(*where, kind, message[:300], str(case.sample))
-                for kind, message in shadow.problems
-            ]
-            shadow.problems.clear()
-    outcome.routes = {"decomposition": sorted(shadow.served), "cpu": sorted(shadow.declined)}
-    if outcome.failures:
-        outcome.status = "failed"
-    elif not shadow.served and not shadow.declined:
-        outcome.status, outcome.reason = "skipped", "it reaches no op that has a decomposition"
-    outcome.seconds = round(time.perf_counter() - started, 3)
-    return outcome
+class DecompositionChecker(EntryLoop):
+    """Checks the decompositions of every op that an entry's samples reach."""
+
+    def __init__(self, plan: Plan, shadow: Shadow | None = None) -> None:
+        """A `shadow` that is given keeps the ops of all the entries."""
+        super().__init__(plan)
+        self._given = shadow
+
+    def cases(self, entry: str, dtype: str) -> Iterator[cases.Case]:
+        self._shadow = self._given or Shadow()
+        try:
+            yield from super().cases(entry, dtype)
+        except Exception as error:
+            # The samples of a dtype that the CPU refuses are wanted too, where they can be made.
+            _log.debug("%s has no samples in %s: %r", entry, dtype, error)
+            yield from cases.refused_cases(entry, self.plan)
+
+    def run(self, case: cases.Case) -> Problems:
+        try:
+            case.run(_CPU, within=self._shadow)
+        except Exception as error:
+            _log.debug("the CPU refuses %s, %s: %r", case.name, case, error)
+        problems, self._shadow.problems = self._shadow.problems, []
+        return problems
+
+    def complete(self, outcome: Outcome) -> None:
+        served, declined = self._shadow.served, self._shadow.declined
+        outcome.routes = {"decomposition": sorted(served), "cpu": sorted(declined)}
+        if not (outcome.failures or served or declined):
+            outcome.status, outcome.reason = "skipped", "it reaches no op that has a decomposition"

@@ -1,5 +1,6 @@
 """What Windows does in its own way: signals, crashes and adapters."""
 
+import ctypes
 from dataclasses import dataclass
 
 import torch_directml
@@ -8,6 +9,7 @@ import opshim
 from opshim._base import processes
 from opshim.backends import directml
 from opshim.conformance import pool
+from opshim.conformance.checker import Checker
 from opshim.conformance.results import Plan
 from tests.shared.interruptions import check_interrupt, check_kill
 
@@ -57,3 +59,20 @@ def test_the_pool_quotes_the_cause_of_a_crash(tmp_path, monkeypatch):
     (outcome,) = pool.run(CrashingPlan(device="directml")).outcomes
     assert outcome.status == "crashed"
     assert "Windows fatal exception: access violation" in outcome.detail
+
+
+def test_a_conformance_run_outlives_a_kernel_that_aborts(device):
+    class Aborting(Checker):
+        def run(self, case):
+            if case.layout == "strided":
+                op = "aten::fatal"  # noqa: F841
+                ctypes.CDLL("ucrtbase").abort()
+            return super().run(case)
+
+    plan = Plan(device="directml", forms=["value"], samples=2, largest=1000)
+    with opshim.patch(report=False) as session:
+        outcome = Aborting(plan, device, session).check("amin", "float32")
+    assert outcome.cases == 4 and outcome.routes
+    assert [(f.kind, f.message) for f in outcome.failures] == [
+        ("crashed", "aten::fatal ends the process")
+    ] * 2

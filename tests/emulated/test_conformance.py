@@ -5,8 +5,8 @@ import torch
 
 import opshim
 from opshim.conformance import reasons, samples
+from opshim.conformance.checker import Checker
 from opshim.conformance.results import Plan
-from opshim.conformance.worker import Checker
 from tests.support import require
 
 

@@ -10,7 +10,7 @@ import math
 import pytest
 import torch
 
-from opshim.conformance.compare import difference
+from opshim.compare.closeness import difference
 from opshim.impls.opencl.codegen import operands
 from opshim.impls.opencl.runtime import api
 

@@ -26,7 +26,8 @@ def check(plan, watcher=None):
     require("expecttest")
     # With special values, the CPU's own kernel for this one crashes the process.
     chosen = [each for each in samples.select(plan) if not (plan.special and "grid_" in each[0])]
-    outcomes = [shadow.check_entry(*each, plan, shadow=watcher) for each in chosen]
+    checker = shadow.DecompositionChecker(plan, watcher)
+    outcomes = [checker.check(*each) for each in chosen]
     unexplained = [o for o in outcomes if o.bad and not reasons.explain(o, plan)]
     assert not unexplained, "\n".join(f"{o.key}: {o.failures[0]}" for o in unexplained)
     return outcomes

@@ -2,8 +2,8 @@
 
 import opshim
 from opshim.conformance import samples
+from opshim.conformance.checker import Checker
 from opshim.conformance.results import Plan, Results
-from opshim.conformance.worker import Checker
 from tests.support import require
 
 

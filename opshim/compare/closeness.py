@@ -1,4 +1,8 @@
-"""Whether a device's result is the CPU's."""
+"""The strict tolerance policy, for OpInfo's small samples: as close as `assert_close` asks.
+
+`tolerance` has the other policy, for verifying a user's own tensors, where a false alarm would take
+a sound kernel off the device.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from opshim.compare.tolerance import is_inexact, widened
 
 # The defaults of torch.testing.assert_close, as (relative, absolute).
 _TOLERANCES = {
@@ -42,7 +48,7 @@ def difference(
         elif got.shape != want.shape or got.dtype != want.dtype:
             return f"{label}: {_brief(got)}, not {_brief(want)}"
         elif values and (apart := _apart(got, want)).any():
-            exact = precise() if want.is_floating_point() or want.is_complex() else None
+            exact = precise() if is_inexact(want) else None
             if exact and len(exact) == len(expected) and _as_accurate(got, want, exact[i][1]):
                 continue
             at = tuple(apart.nonzero()[0].tolist())
@@ -63,15 +69,11 @@ def _same_object(got: Any, want: Any) -> bool:
     return bool(got == want) or (isinstance(want, (float, complex)) and cmath.isnan(got + want))
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.complex128 if x.is_complex() else torch.float64)
-
-
 def _apart(got: Tensor, want: Tensor) -> Tensor:
-    if not want.is_floating_point() and not want.is_complex():
+    if not is_inexact(want):
         return got != want
     rtol, atol = _TOLERANCES.get(want.dtype.to_real(), (0, 0))
-    return ~torch.isclose(_wide(got), _wide(want), rtol, atol, equal_nan=True)
+    return ~torch.isclose(widened(got), widened(want), rtol, atol, equal_nan=True)
 
 
 def _as_accurate(got: Tensor, want: Tensor, exact: Any) -> bool:
@@ -79,7 +81,7 @@ def _as_accurate(got: Tensor, want: Tensor, exact: Any) -> bool:
     if not isinstance(exact, Tensor) or exact.shape != want.shape:
         return False
     apart, epsilon = _apart(got, want), torch.finfo(want.dtype).eps
-    got, want, exact = _wide(got), _wide(want), _wide(exact)
+    got, want, exact = widened(got), widened(want), widened(exact)
     finite = want.isfinite() & exact.isfinite()
     if not (finite & got.isfinite())[apart].all():
         return False
