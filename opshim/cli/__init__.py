@@ -22,6 +22,7 @@ COMMANDS = {
     "ops": "list a backend's ops by family, with the route for each gap",
     "snapshot": "write a live backend's profile",
     "conformance": "show which kernels of a probed profile agree with the CPU",
+    "opinfo": "compare a device with the CPU on torch's OpInfo samples",
     "diff": "compare two profiles, or two reports",
     "doctor": "show versions, backends and OpenCL devices, and what to install",
 }

@@ -5,7 +5,7 @@ import contextlib
 import errno
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from opshim._base.errors import InputError
@@ -52,6 +52,35 @@ def with_verify_joined(words: list[str]) -> list[str]:
         if words[place : place + 2] == ["--verify", "once"]:
             return [*words[:place], "--verify=once", *words[place + 2 :]]
     return words
+
+
+def positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def add_worker_options(add: Callable[..., object]) -> None:
+    """Add the options of a run over OpInfo, through a parser's or a group's `add_argument`."""
+    hung = "when a call counts as hung (default: %(default)s)"
+    add("--samples", type=positive, metavar="N", help="at most N samples of each entry")
+    add("--jobs", type=positive, default=1, metavar="N", help="worker processes (default: 1)")
+    add("--timeout", type=positive, default=120, metavar="SECONDS", help=hung)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """On a terminal, a bar that shows an item's name, the number done and the total."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Starting", total=None)
+        yield lambda name, done, total: bar.update(
+            task, description=f"{name:<32.32}", completed=done, total=total
+        )
 
 
 def chosen_device(args: argparse.Namespace) -> "torch.device":

@@ -7,19 +7,13 @@ from typing import TYPE_CHECKING
 
 from opshim._base.errors import InputError
 from opshim._base.files import check_writable
-from opshim.cli.options import add_device_options, notice
+from opshim.cli.options import add_device_options, add_worker_options, notice, progress_bar
 from opshim.report.text import count
 
 if TYPE_CHECKING:
     from opshim.backends.profile import Profile
 
 _DTYPES = "float32,float64,float16,int64,bool"
-
-
-def _positive(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,15 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("options of --probe").add_argument
     add("--dtype", default=_DTYPES, metavar="LIST", help="default: %(default)s")
-    add("--samples", type=_positive, metavar="N", help="at most N samples of each entry")
-    add("--jobs", type=_positive, default=1, metavar="N", help="worker processes (default: 1)")
-    add(
-        "--timeout",
-        type=_positive,
-        default=120,
-        metavar="SECONDS",
-        help="when a call counts as hung (default: %(default)s)",
-    )
+    add_worker_options(add)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -71,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
             if backend.native_route == "opencl":
                 raise InputError(
                     "the OpenCL device's kernels are opshim's own: "
-                    "check them with `python -m opshim.conformance --backend opencl`"
+                    "check them with `opshim opinfo --backend opencl`"
                 )
             return _probe(profile, backend.device_name, args)
     _save(profile, args.output)
@@ -85,9 +71,6 @@ def _save(profile: "Profile", path: str) -> None:
 
 
 def _probe(profile: "Profile", device_name: str, args: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from opshim.conformance.probe.findings import Findings
     from opshim.conformance.probe.plan import ProbePlan
     from opshim.conformance.probe.table import Conformance
@@ -96,13 +79,8 @@ def _probe(profile: "Profile", device_name: str, args: argparse.Namespace) -> in
     plan = ProbePlan(
         args.emulate, args.backend, dtypes, args.probe, samples=args.samples, imports=args.imports
     )
-    console, stopped = Console(stderr=True), False
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
-        task = bar.add_task("Starting", total=None)
-
-        def progress(entry: str, done: int, total: int) -> None:
-            bar.update(task, description=f"{entry:<32.32}", completed=done, total=total)
-
+    stopped = False
+    with progress_bar() as progress:
         findings = Findings(plan, progress)
         try:
             findings.gather(args.jobs, args.timeout)

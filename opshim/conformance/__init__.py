@@ -1,6 +1,6 @@
 """Runs torch's OpInfo database on a device and compares it with the CPU.
 
-`python -m opshim.conformance --help` is the command, and docs/conformance.md the manual. This is a
+`opshim opinfo` is the command, and docs/conformance.md the manual. This is a
 tool for developers of opshim and of backends, not a part of the public interface.
 """
 

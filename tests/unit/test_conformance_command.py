@@ -1,9 +1,10 @@
-"""`python -m opshim.conformance`, with a stand-in worker that needs no torch."""
+"""`opshim opinfo`, also as `python -m opshim.conformance`, with a stand-in worker that needs no torch."""
 
 import json
 
 import pytest
 
+from opshim import cli
 from opshim.conformance import reasons
 from opshim.conformance.__main__ import main
 from opshim.conformance.results import Plan, Results
@@ -38,7 +39,7 @@ def _stand_in(tmp_path, monkeypatch):
 
 
 def run(*arguments):
-    return main(["--emulate", "bare", *arguments])
+    return cli.main(["opinfo", "--emulate", "bare", *arguments])
 
 
 def test_a_run_outlives_workers_that_crash_or_hang(capsys):
