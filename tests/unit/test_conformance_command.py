@@ -1,4 +1,4 @@
-"""`opshim opinfo`, also as `python -m opshim.conformance`, with a stand-in worker that needs no torch."""
+"""`opshim opinfo` and `python -m opshim.conformance`, with a fake worker that needs no torch."""
 
 import json
 
