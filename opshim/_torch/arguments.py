@@ -50,6 +50,8 @@ def accelerator_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.devi
     device = kwargs.get("device")
     if isinstance(device, torch.device) and device.type != "cpu":
         return device
+    if args and isinstance(args[0], Tensor) and not args[0].is_cpu:
+        return args[0].device
     for tensor in tensors_in((*args, *kwargs.values())):
         if not tensor.is_cpu:
             return tensor.device
@@ -89,7 +91,7 @@ def with_tensors_for_numbers(
     ops then refuse. A 0-d tensor of the promoted dtype promotes as the number did.
     """
     for position in _strict_tensor_positions(op, everywhere):
-        if position < len(args) and isinstance(args[position], (int, float, complex)):
+        if position < len(args) and type(args[position]) in _WIDEST:
             number, others = args[position], tensors_in(args)
             dtype = torch.result_type(others[0], number) if others else None
             # At full width if that promotes alike: 1e-8 must not be rounded to a float16 zero.

@@ -60,11 +60,6 @@ def own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """A count of the writes to a tensor. Inference tensors keep none."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def map_tree(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """`tree` with each tensor replaced, through every container that torch knows."""
 

@@ -18,9 +18,9 @@ from opshim._base.patches import around, record, replace
 from opshim._torch import opaque
 from opshim._torch.dispatcher import Kernel, Kernels, composite_kernel
 from opshim._torch.modes import replay_views
+from opshim._torch.strides import span
 from opshim.backends.live import Backend
 from opshim.impls import structural
-from opshim.impls.host import transfer
 
 aten = torch.ops.aten
 _as_strided = aten.as_strided.default
@@ -84,7 +84,7 @@ def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
         return tensor
     wanted = torch.empty(size, device="meta", memory_format=memory_format)
     allocation, offset, _ = opaque.locate(tensor)
-    room = max(transfer.span(allocation.root) - offset, 0)
+    room = max(span(allocation.root) - offset, 0)
     if wanted.numel() <= room:
         return _restride(tensor, size, wanted.stride())
     grown = torch.empty_strided(size, wanted.stride(), dtype=tensor.dtype, device=tensor.device)

@@ -12,8 +12,8 @@ from opshim._torch.arguments import has_storage, memory_id
 from opshim._torch.dispatcher import cpu_kernel, has_kernel
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim._torch.strides import span
 from opshim.impls import copies
-from opshim.impls.host.transfer import span
 
 aten = torch.ops.aten
 Function = Callable[..., Any]

@@ -19,7 +19,7 @@ def at_risk(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tens
     schema = describe(op)
     if not schema.written or schema.is_inplace_view:
         return []
-    values = {**dict(zip(schema.names, args, strict=False)), **kwargs}
+    values = schema.given(args, kwargs)
     risked = tensors_in([values.get(name) for name in schema.written if name not in schema.unread])
     if schema.unread:
         read = tensors_in([value for name, value in values.items() if name not in schema.unread])

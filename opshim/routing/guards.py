@@ -1,7 +1,7 @@
 """Kernels that stand in front of a backend's own, to divert forced, faulty and slow calls."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -9,17 +9,11 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim._torch.arguments import (
-    accelerator_in,
-    map_tensors,
-    tensors_in,
-    with_tensors_for_numbers,
-    written_tensors,
-)
+from opshim._torch.arguments import tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel
 from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
-from opshim.impls.host import transfer
+from opshim.impls.host import differentiable
 from opshim.routing import speed
 from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.rescue import Rescuer
@@ -85,7 +79,7 @@ def serve_above_autograd(router: Router, op: Op, gap: Gap, args: Args, kwargs: K
         with without_modes():
             return router.serve(op, args, kwargs, gap)
     allowed = {gap.route} if gap.route else router.options.routes - set(gap.avoid)
-    on_host, refusals = _hop(router, op, gap), {}
+    on_host, refusals = _on_the_host(router, op, gap), {}
     for name, route in selectable().items():
         try:
             function = route.differentiable(op, on_host) if name in allowed else None
@@ -100,44 +94,16 @@ def serve_above_autograd(router: Router, op: Op, gap: Gap, args: Args, kwargs: K
     raise router.refuse(op, args, kwargs, gap, refusals)
 
 
-class _Move(torch.autograd.Function):
-    """A copy to or from the host that reports its bytes, in backward too."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, to: torch.device, count: Callable[[int], None]) -> Tensor:
-        ctx.back = tensor.device, count
-        before = unreported_bytes()
-        with without_modes():
-            moved = transfer.to_host(tensor) if to.type == "cpu" else transfer.to_device(tensor, to)
-        count(claim_bytes(before))
-        return moved
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return _Move.apply(grads[0], *ctx.back), None, None
-
-
-def _hop(router: Router, op: Op, gap: Gap) -> Kernel:
+def _on_the_host(router: Router, op: Op, gap: Gap) -> Kernel:
     """The op on the CPU, with autograd following it there and back."""
 
-    def count(copied: int) -> None:
-        router.record(op.name(), (), {}, gap, "cpu", copied=copied, calls=0)
+    @contextmanager
+    def reporting() -> Iterator[None]:
+        before = unreported_bytes()
+        yield
+        router.record(op.name(), (), {}, gap, "cpu", copied=claim_bytes(before), calls=0)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        cpu = torch.device("cpu")
-        device = accelerator_in(args, kwargs)
-        tensors = {id(t): t for t in tensors_in((*args, *kwargs.values())) if not t.is_cpu}
-        hosts = {key: _Move.apply(tensor, cpu, count) for key, tensor in tensors.items()}
-        host_args, host_kwargs = map_tensors(lambda t: hosts.get(id(t), t), (args, kwargs))
-        result = op(*host_args, **host_kwargs)
-        originals = {}
-        for tensor in written_tensors(op, args, kwargs):
-            if id(tensor) in hosts:
-                originals[id(hosts[id(tensor)])] = tensor
-                tensor.copy_(_Move.apply(hosts[id(tensor)], device, count))
-        return map_tensors(
-            lambda t: originals[id(t)] if id(t) in originals else _Move.apply(t, device, count),
-            result,
-        )
+    def move(tensor: Tensor, to: torch.device) -> Tensor:
+        return differentiable.Transfer.apply(tensor, to, reporting)
 
-    return run
+    return lambda *args, **kwargs: differentiable.run(op, args, kwargs, move)

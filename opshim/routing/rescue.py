@@ -4,11 +4,10 @@ import logging
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from opshim._base.bounded import BoundedDict
 from opshim._base.errors import Declined, OpshimError, UnsupportedOpError
-from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
+from opshim._torch.arguments import tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel
 from opshim._torch.modes import without_autograd_or_autocast
 from opshim._torch.ops import Op
@@ -16,7 +15,8 @@ from opshim._torch.schema import describe
 from opshim.backends.faults import fault_from_call
 from opshim.backends.live import FOUNDATIONS
 from opshim.impls import structural
-from opshim.impls.host import cpu_kernels, transfer
+from opshim.impls.host import cpu_kernels
+from opshim.impls.host.call import read_only
 from opshim.routing.backup import Backup, at_risk
 from opshim.routing.failures import is_final, mark_final, message_of
 from opshim.routing.gaps import Args, Gap, Kwargs
@@ -130,41 +130,20 @@ class Rescuer:
         try:
             with self._router.checking(op), without_autograd_or_autocast():
                 try:
-                    host_args, host_kwargs = _on_the_host(op, args, kwargs)
+                    call = read_only(with_tensors_for_numbers(op, args), kwargs)
                 except OpshimError:
                     raise
                 except Exception:
                     _log.debug("%s could not be checked on the CPU", op._name, exc_info=True)
                     return  # The copy is what fails. The routes know more ways to make it.
                 with torch.random.fork_rng(devices=[]):
-                    cpu_kernels.find(op)(*host_args, **host_kwargs)
+                    call.run(cpu_kernels.find(op))
         except Declined as reason:
             # The CPU has no opinion on an op that only accelerators have.
             _log.debug("%s could not be checked on the CPU: %s", op._name, reason)
         except Exception as refusal:
             mark_final(refusal)
             raise refusal from None
-
-
-def _on_the_host(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """The call with copies of all its tensors, so that running it changes nothing."""
-    copies: dict[int, Tensor] = {}
-
-    def copy(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            host = tensor.clone() if tensor.is_cpu else transfer.to_host(tensor, by_span=True)
-            copies[id(tensor)] = host
-        return copies[id(tensor)]
-
-    def neutral(value: Any) -> Any:
-        if isinstance(value, torch.device):
-            return torch.device("cpu")
-        return None if isinstance(value, torch.Generator) else map_tensors(copy, value)
-
-    return (
-        tuple(map(neutral, with_tensors_for_numbers(op, args))),
-        {name: neutral(value) for name, value in kwargs.items()},
-    )
 
 
 def _mixes_devices(op: Op, args: Args, kwargs: Kwargs) -> bool:

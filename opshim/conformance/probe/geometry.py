@@ -11,8 +11,8 @@ from torch import Tensor
 from opshim._base.errors import Declined
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim._torch.strides import span
 from opshim.impls import structural
-from opshim.impls.host.transfer import span
 
 
 def is_geometric(op: Op) -> bool:

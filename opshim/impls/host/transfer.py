@@ -86,17 +86,15 @@ def flip_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """A host copy of a contiguous tensor."""
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
-    if size := host.nbytes:
-        meter.bytes += size
-        host.copy_(tensor)
-    return host
+    return _copy(torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU), tensor)
 
 
-def _upload(target: Tensor, host: Tensor) -> None:
-    if size := host.nbytes:
+def _copy(target: Tensor, source: Tensor) -> Tensor:
+    """A counted copy between contiguous tensors."""
+    if size := source.nbytes:
         meter.bytes += size
-        target.copy_(host)
+        target.copy_(source)
+    return target
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -151,13 +149,14 @@ def to_host(tensor: Tensor, *, by_span: bool = False) -> Tensor:
 
 def to_device(host: Tensor, device: torch.device) -> Tensor:
     """A device copy of a host tensor, with the same strides if it is dense."""
-    host = host.resolve_conj().resolve_neg()
-    if host.is_contiguous() or not is_dense(host):
-        result = torch.empty(host.shape, dtype=host.dtype, device=device)
-        _upload(result, host.contiguous())
-    else:
-        result = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=device)
-        write_back(result, host)
+    if host.is_conj() or host.is_neg():
+        host = host.resolve_conj().resolve_neg()
+    if host.is_contiguous():
+        return _copy(torch.empty(host.shape, dtype=host.dtype, device=device), host)
+    if not is_dense(host):
+        return to_device(host.contiguous(), device)
+    result = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=device)
+    write_back(result, host)
     return result
 
 
@@ -167,7 +166,7 @@ def write_back(target: Tensor, host: Tensor, *, by_span: bool = False) -> None:
         target, host = flip_lazy_bits(target, target), flip_lazy_bits(host, target)
     host = host.resolve_conj().resolve_neg()
     if target.is_contiguous():
-        _upload(target, host.contiguous())
+        _copy(target, host.contiguous())
         return
     dense = is_dense(target)
     if not (dense or by_span or span(target) <= target.numel()):
@@ -179,4 +178,4 @@ def write_back(target: Tensor, host: Tensor, *, by_span: bool = False) -> None:
     flat = _flat(target)
     image = torch.empty(flat.shape, dtype=flat.dtype, device="cpu") if dense else download(flat)
     _distinct(image.as_strided(target.shape, target.stride())).copy_(_distinct(host, like=target))
-    _upload(flat, image)
+    _copy(flat, image)
