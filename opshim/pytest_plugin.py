@@ -70,7 +70,7 @@ def _device(opshim_device: torch.device) -> torch.device:
 
 
 def _open(choice: str) -> torch.device:
-    from opshim.backends import live
+    from opshim.backends import live, registry
     from opshim.backends.profile import shipped_profiles
 
     if choice.startswith("emulate:"):
@@ -78,10 +78,10 @@ def _open(choice: str) -> torch.device:
     if choice == "auto":
         return opshim.device()
     # An installed backend that will not start is an error: emulating it would hide that.
-    if choice in live.PACKAGES:
-        is_here = find_spec(live.PACKAGES[choice][0]) is not None
+    if (module := registry.spec_of(choice).module) in registry.packages():
+        is_here = find_spec(module) is not None
     elif choice in shipped_profiles():
-        is_here = choice in live.BUILT_IN and live.is_available(choice)
+        is_here = choice in registry.built_in() and live.is_available(choice)
     else:
         is_here = not choice.lower().endswith(".json")
     return opshim.device(choice) if is_here else opshim.emulate(choice)

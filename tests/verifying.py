@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import opshim
 from benchmarks import workloads
 from opshim.backends import live
-from opshim.backends.drivers import driver_of
+from opshim.routing.verify.circumstances import driver_of
 from tests.support import rows
 
 

@@ -1,1 +1,5 @@
-"""What a backend has: live tables, profiles and known faults."""
+"""What a backend has: a folder for each, with its spec, its profiles and its error messages."""
+
+from opshim.backends.spec import BackendSpec
+
+__all__ = ["BackendSpec"]

@@ -7,23 +7,14 @@ from typing import Any
 
 from opshim._base.errors import InputError
 
-# An emulated device reaches these ops, where torch sends MPS another way: to convolutions and an
-# LSTM of its own, and to a GRU made of plain ops.
-_STAND_INS = {
-    "MPS": (
-        *("aten::convolution_overrideable", "aten::convolution_backward_overrideable"),
-        *("aten::_thnn_fused_lstm_cell", "aten::_thnn_fused_lstm_cell_backward_impl"),
-        *("aten::_thnn_fused_gru_cell", "aten::_thnn_fused_gru_cell_backward"),
-    )
-}
 # torchvision registers its kernels in C++, and declares them nowhere that an install can read.
 _ROI_OPS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
 _VISION = ("nms", "deform_conv2d", *_ROI_OPS, *(f"_{name}_backward" for name in _ROI_OPS))
-_TORCHVISION = {"MPS": _VISION, "CUDA": (*_VISION, "_deform_conv2d_backward")}
+TORCHVISION_KERNELS = tuple(f"torchvision::{name}" for name in _VISION)
 
 
 def declared_kernels(key: str) -> frozenset[str]:
-    """The ops that native_functions.yaml or torchvision gives a kernel on the dispatch key."""
+    """The ops that native_functions.yaml gives a kernel on the dispatch key."""
     try:
         import yaml
     except ImportError:
@@ -36,8 +27,7 @@ def declared_kernels(key: str) -> frozenset[str]:
     kernels |= {
         _name(entry) for entry in entries if f"aten::{entry.get('structured_delegate')}" in kernels
     }
-    vision = (f"torchvision::{name}" for name in _TORCHVISION.get(key, ()))
-    return frozenset({*kernels, *_STAND_INS.get(key, ()), *vision})
+    return frozenset(kernels)
 
 
 def _name(entry: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """What a backend in this process has, read from the dispatcher."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,20 +14,13 @@ import torch
 from opshim._base.errors import DeviceError
 from opshim._torch import dispatcher
 from opshim._torch.dispatcher import DELEGATING, EXPLICIT, IMPLICIT, has_kernel, registered
+from opshim._torch.functional import functional_of
 from opshim._torch.ops import Op, all_op_names, overloads
 from opshim._torch.schema import describe
-from opshim.backends import directml
+from opshim.backends import registry
 from opshim.backends.profile import Profile, load_profile, shipped_profiles
-from opshim.impls.variants import functional_of
 
-#: The module that brings each out-of-tree backend, and the distribution that holds it.
-PACKAGES = {
-    "directml": ("torch_directml", "torch-directml"),
-    "vulkan": ("torchvulkan", "torchvulkan"),
-    "ocl": ("pytorch_ocl", "pytorch_ocl"),
-    "webgpu": ("torch_webgpu", "torch-webgpu"),
-}
-BUILT_IN = ("cuda", "xpu", "mps")
+_log = logging.getLogger(__name__)
 
 # Torch gives these a composite kernel that only raises, to be overridden by out-of-tree backends.
 _PLACEHOLDERS = frozenset(
@@ -51,6 +45,7 @@ class Backend:
     name_device: Callable[[], str] = str
 
     def __post_init__(self) -> None:
+        self.spec = registry.spec_of(self.name)
         #: opshim's own stand-ins, which are in the dispatcher but are not the backend's.
         self.filled: set[str] = set()
         self._is_patched = False
@@ -65,8 +60,9 @@ class Backend:
     def device_name(self) -> str:
         try:
             return str(self.name_device()).strip("\0 ")
-        except Exception:
-            return ""  # A report is still worth having when the driver will not give a name.
+        except Exception:  # A report is still worth having when the driver will not give a name.
+            _log.debug("%s does not name its device", self.name, exc_info=True)
+            return ""
 
     @property
     def is_embedded(self) -> bool:
@@ -187,18 +183,21 @@ def notify() -> None:
 
 def present() -> list[Backend]:
     """The accelerators that this process can use now. Starts none of them."""
-    types = [name for name in BUILT_IN if is_available(name)]
+    types = [name for name in registry.built_in() if is_available(name)]
     private = dispatcher.private_device_type()
     if private in _backends or has_kernel("aten::empty.memory_format", "PrivateUse1"):
         types.insert(0, private)
     return [backend_of(name) for name in types if name not in _withdrawn]
 
 
-def is_available(device_type: str) -> bool:
+def is_built(name: str) -> bool:
+    """Whether this build of torch has one of torch's own accelerators."""
+    return has_kernel("aten::empty.memory_format", name.upper())
+
+
+def is_available(name: str) -> bool:
     """Whether one of torch's own accelerators is usable, whatever `opshim run` tells a script."""
-    return has_kernel("aten::empty.memory_format", device_type.upper()) and bool(
-        (torch.backends.mps if device_type == "mps" else getattr(torch, device_type)).is_available()
-    )
+    return is_built(name) and bool(registry.spec_of(name).is_available())
 
 
 def backend_of(device: torch.device | str) -> Backend:
@@ -211,30 +210,17 @@ def backend_of(device: torch.device | str) -> Backend:
 
 
 def _read(device_type: str) -> Backend:
-    name = device_type
-    if device_type not in BUILT_IN:
-        loaded = [known for known, (module, _) in PACKAGES.items() if module in sys.modules]
-        # DirectML leaves the device type unnamed. A stand-in module of that name has no kernels.
-        name = loaded[0] if loaded and device_type == "privateuseone" else device_type
-    module_name, distribution = PACKAGES.get(name, ("", "torch" if name in BUILT_IN else name))
-    module: Any = getattr(torch, device_type, None)
-    if name == "directml":
-        module = sys.modules[module_name]
-    try:
-        version = metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        version = str(getattr(sys.modules.get(module_name), "__version__", ""))
-
-    def name_device() -> str:
-        if name == "directml":
-            return module.device_name(module.default_device()) if directml.has_adapter() else ""
-        return torch.backends.mps.get_name() if name == "mps" else module.get_device_name(0)
-
-    return Backend(
-        name,
-        device_type,
-        dispatcher.key_of(device_type),
-        version,
-        load_profile(name) if name in shipped_profiles() else None,
-        name_device=name_device,
+    # DirectML leaves the device type unnamed. A substitute module of that name has no kernels.
+    loaded = (
+        spec
+        for module, spec in registry.packages().items()
+        if module in sys.modules and device_type in (spec.device_type, "privateuseone")
     )
+    spec = next(loaded, registry.spec_of(device_type))
+    try:
+        version = metadata.version(spec.distribution)
+    except metadata.PackageNotFoundError:
+        version = str(getattr(sys.modules.get(spec.module), "__version__", ""))
+    profile = load_profile(spec.name) if spec.name in shipped_profiles() else None
+    key = dispatcher.key_of(device_type)
+    return Backend(spec.name, device_type, key, version, profile, name_device=spec.device_name)

@@ -14,6 +14,7 @@ from msgspec import Meta
 
 from opshim._base.errors import InputError
 from opshim._base.files import read_json, write_atomic
+from opshim.backends import registry
 from opshim.backends.rules import (
     DTYPE_NAMES,
     Condition,
@@ -29,7 +30,7 @@ __all__ = ["Condition", "Fault", "Profile", "load_faults", "load_profile", "ship
 
 FORMAT = 1
 SIZE_LIMIT = 32 * 2**20
-_SHIPPED = {path.stem: path for path in Path(__file__).parent.glob("*/profiles/*.json")}
+
 
 _Ops = Annotated[frozenset[OpName], Meta(description="a list of names such as aten::mm.out")]
 _Dtypes = Annotated[frozenset[DtypeName], DTYPE_NAMES]
@@ -127,7 +128,7 @@ class _Probed:
 @cache
 def shipped_profiles() -> tuple[str, ...]:
     """The names that `load_profile` knows."""
-    return tuple(sorted(_SHIPPED))
+    return tuple(sorted(_shipped()))
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
@@ -135,7 +136,7 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
     if not isinstance(name_or_path, str | os.PathLike):
         raise InputError(f"a profile is a name or a path, not {type(name_or_path).__name__}")
     if isinstance(name_or_path, str) and name_or_path in shipped_profiles():
-        return _shipped(name_or_path)
+        return _shipped()[name_or_path]
     path = Path(name_or_path)
     if not os.path.exists(path):
         raise InputError(
@@ -152,7 +153,7 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
 def load_faults(path: str | os.PathLike[str]) -> tuple[Fault, ...]:
     """The faults in a saved JSON report or a profile."""
     if isinstance(path, str) and path in shipped_profiles():
-        return _shipped(path).faults
+        return _shipped()[path].faults
     data = read_json(Path(path), SIZE_LIMIT)
     try:
         if isinstance(data, Mapping) and "kernels" in data:
@@ -170,8 +171,14 @@ def load_faults(path: str | os.PathLike[str]) -> tuple[Fault, ...]:
 
 
 @cache
-def _shipped(name: str) -> Profile:
-    return Profile.from_dict(read_json(_SHIPPED[name], SIZE_LIMIT))
+def _shipped() -> dict[str, Profile]:
+    found = {}
+    for _, path in registry.files("profiles/*.json"):
+        try:
+            found[path.stem] = load_profile(path)
+        except InputError as error:
+            registry.leave_out("a backend's profile", error)
+    return found
 
 
 def _check_format(data: Mapping[str, Any], what: str) -> None:

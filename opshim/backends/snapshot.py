@@ -2,31 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-import opshim
-from opshim._base.errors import DeviceError, InputError
-from opshim.backends import live
+from opshim._base.errors import InputError
+from opshim.backends import live, registry
 from opshim.backends.estimate import declared_kernels
 from opshim.backends.profile import Profile, load_profile, shipped_profiles
-
-
-def open_device(name: str | None, emulate: str | None, imports: Sequence[str]) -> torch.device:
-    """The device to read. `imports` bring a backend that opshim does not know by name."""
-    emulated = None if emulate is None else opshim.emulate(emulate)
-    for module in imports:
-        try:
-            importlib.import_module(module)
-        except Exception as error:
-            raise InputError(f"cannot import {module!r}: {error}") from error
-    device = emulated or opshim.device(name)
-    if device.type == "cpu":
-        raise DeviceError("there is no accelerator to read here: name one with --backend")
-    return device
 
 
 def snapshot(backend: live.Backend) -> Profile:
@@ -51,8 +34,9 @@ def snapshot(backend: live.Backend) -> Profile:
 
 def estimate(name: str | None) -> Profile:
     """The kernels that this torch declares for one of its own backends, which need not be here."""
-    if name not in live.BUILT_IN:
-        raise InputError(f"--estimate needs --backend with one of {', '.join(live.BUILT_IN)}")
+    known = registry.built_in()
+    if name is None or name not in known:
+        raise InputError(f"--estimate needs --backend with one of {', '.join(known)}")
     version = str(torch.__version__).partition("+")[0]
     return replace(
         load_profile(name) if name in shipped_profiles() else Profile(name, name),
@@ -60,5 +44,5 @@ def estimate(name: str | None) -> Profile:
         torch_version=version,
         source=f"An estimate from the {name.upper()} entries of torch's native_functions.yaml.",
         estimate=True,
-        kernels=declared_kernels(name.upper()),
+        kernels=declared_kernels(name.upper()).union(registry.spec_of(name).undeclared_kernels),
     )

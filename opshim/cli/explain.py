@@ -10,8 +10,8 @@ from opshim._base.errors import InputError
 from opshim._base.files import too_large, unreadable
 from opshim.cli.options import add_output_options, check_output, emit, notice
 from opshim.tools.explain import explain
-from opshim.tools.explain.causes import OUT_OF_TREE
 from opshim.tools.explain.cleaning import SIZE_LIMIT
+from opshim.tools.explain.messages import WITH_GAPS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--backend",
-        choices=(*OUT_OF_TREE, "mps", "xpu"),
+        choices=WITH_GAPS,
         default="",
         metavar="NAME",
         help="the backend that wrote the log, where its messages do not say: %(choices)s",

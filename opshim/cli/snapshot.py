@@ -47,11 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     check_writable(args.output)
     from opshim.backends import live, snapshot
+    from opshim.devices.discovery import open_accelerator
 
     if args.estimate:
         profile = snapshot.estimate(args.backend)
     else:
-        backend = live.backend_of(snapshot.open_device(args.backend, args.emulate, args.imports))
+        backend = live.backend_of(open_accelerator(args.backend, args.emulate, args.imports))
         profile = snapshot.snapshot(backend)
         if args.probe is not None:
             if backend.native_route == "opencl":

@@ -18,8 +18,6 @@ _DEFAULTS = (
     *("empty_cache", "get_amp_supported_dtype", "_is_in_bad_fork", "manual_seed_all"),
     *("get_rng_state", "set_rng_state"),
 )
-#: These draw their random numbers from the CPU's generator.
-_SHARE_THE_GENERATOR = ("directml",)
 
 
 def install(stack: ExitStack, backend: Backend) -> None:
@@ -27,7 +25,7 @@ def install(stack: ExitStack, backend: Backend) -> None:
     if not hasattr(torch, name):
         replace(stack, torch, name, types.ModuleType(f"torch.{name}"))
     module = getattr(torch, name)
-    has_generator = hasattr(module, "manual_seed_all") and backend.name not in _SHARE_THE_GENERATOR
+    has_generator = hasattr(module, "manual_seed_all") and not backend.spec.shares_cpu_generator
     if has_generator and not hasattr(module, "get_rng_state"):
         state = _StateFromSeeds(module.manual_seed_all)
         for method in ("manual_seed_all", "get_rng_state", "set_rng_state"):

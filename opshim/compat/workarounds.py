@@ -11,7 +11,6 @@ from torch import Tensor
 from opshim._base.patches import around
 from opshim._torch import eager
 from opshim._torch.modes import without_modes
-from opshim.backends import directml
 from opshim.backends.live import Backend
 
 
@@ -53,8 +52,7 @@ def install(stack: ExitStack, backend: Backend) -> None:
     def inference_mode_is_broken() -> bool:
         if backend.is_embedded:
             return False
-        module = getattr(torch, backend.device_type)
-        usable = directml.has_adapter() if backend.name == "directml" else module.is_available()
+        usable = backend.spec.is_available()
         with without_modes():
             return usable and not eager.can_view_in_inference_mode(backend.device)
 

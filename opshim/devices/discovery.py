@@ -2,17 +2,19 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
+from collections.abc import Sequence
 
 import torch
 
 from opshim._base.errors import DeviceError, DeviceTimeoutError, InputError
 from opshim._torch.dispatcher import private_device_type
 from opshim._torch.python_device import slot_is_taken
-from opshim.backends import directml, live
+from opshim.backends import BackendSpec, live, registry
+from opshim.devices.emulated import emulate
 
-NAMES = (*live.PACKAGES, *live.BUILT_IN, "opencl", "cpu")
-_ALIASES = {"dml": "directml"}
+_log = logging.getLogger(__name__)
 
 
 def device(name: str | torch.device | None = None) -> torch.device:
@@ -27,29 +29,44 @@ def device(name: str | torch.device | None = None) -> torch.device:
     kind, colon, number = str(name).strip().lower().partition(":")
     if colon and not (number.isascii() and number.isdigit()):
         raise InputError(f"bad device {name!r}: a whole number must follow the colon")
-    chosen = _open(_ALIASES.get(kind, kind), int(number) if colon else None)
+    chosen = _open(registry.spec_of(kind), int(number) if colon else None)
     live.notify()
     return chosen
 
 
-def _open(kind: str, index: int | None) -> torch.device:
+def open_accelerator(name: str | None, profile: str | None, imports: Sequence[str]) -> torch.device:
+    """The device to read. `imports` bring a backend that opshim does not know by name."""
+    emulated = None if profile is None else emulate(profile)
+    for module in imports:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise InputError(f"cannot import {module!r}: {error}") from error
+    chosen = emulated or device(name)
+    if chosen.type == "cpu":
+        raise DeviceError("there is no accelerator to read here: name one with --backend")
+    return chosen
+
+
+def _open(spec: BackendSpec, index: int | None) -> torch.device:
+    kind = spec.name
     if kind == "cpu":
         return torch.device("cpu")
-    if kind == "opencl":
+    if spec.module == "opshim":
         from opshim.devices.opencl import open_device
 
         return open_device(index)
-    if kind in live.BUILT_IN:
+    if spec.module == "torch":
         if not live.is_available(kind):
             raise DeviceError(f"torch {torch.__version__} finds no {kind} device on this machine")
         return _numbered(kind, kind, index)
-    if kind in live.PACKAGES:
-        _load(kind)
+    if spec.module:
+        _load(spec)
     elif kind != private_device_type() or not slot_is_taken():
-        raise InputError(f"unknown backend {kind!r}: choose from {', '.join(NAMES)}")
-    if kind == "directml":
-        return sys.modules["torch_directml"].device(*(() if index is None else (index,)))
-    return _numbered(kind, private_device_type(), index)
+        raise InputError(
+            f"unknown backend {kind!r}: choose from {', '.join(registry.specs())}, cpu"
+        )
+    return spec.device(index) or _numbered(kind, private_device_type(), index)
 
 
 def _numbered(kind: str, device_type: str, index: int | None) -> torch.device:
@@ -59,14 +76,13 @@ def _numbered(kind: str, device_type: str, index: int | None) -> torch.device:
     return torch.device(device_type, index or 0)
 
 
-def _is_installed(kind: str) -> bool:
-    module = live.PACKAGES[kind][0]
+def _is_installed(module: str) -> bool:
     return module in sys.modules or importlib.util.find_spec(module) is not None
 
 
-def _load(kind: str) -> None:
-    module, distribution = live.PACKAGES[kind]
-    if not _is_installed(kind):
+def _load(spec: BackendSpec) -> None:
+    kind, module, distribution = spec.name, spec.module, spec.distribution
+    if not _is_installed(module):
         raise DeviceError(
             f"{distribution} is not installed. To see its gaps without it, emulate {kind!r}"
         )
@@ -75,8 +91,8 @@ def _load(kind: str) -> None:
             f"cannot load {kind}: torch has room for one out-of-tree backend in a process, and "
             f"{private_device_type()!r} has taken it. Use a new process"
         )
-    if kind == "directml" and (problem := directml.adapter_problem()):
-        raise DeviceError(f"torch-directml finds no usable DirectX 12 adapter ({problem})")
+    if problem := spec.problem():
+        raise DeviceError(problem)
     try:
         importlib.import_module(module)
     except Exception as error:
@@ -86,28 +102,17 @@ def _load(kind: str) -> None:
 
 
 def _best() -> torch.device:
+    from opshim.impls.opencl.runtime import platforms
+
     loaded = [backend.name for backend in live.present() if not backend.emulated]
-    installed = [kind for kind in live.PACKAGES if _is_installed(kind)]
-    for kind in (*loaded, *installed):
+    installed = [s.name for module, s in registry.packages().items() if _is_installed(module)]
+    for kind in (*loaded, *installed, None):
         try:
-            return device(kind)
+            if kind or (not slot_is_taken() and platforms.has_gpu()):
+                return device(kind or "opencl")
         except DeviceTimeoutError:
             raise  # A slow start must not send the training to the CPU.
-        except DeviceError:
-            continue  # Installed is not yet usable: the machine may lack the driver.
-    if not slot_is_taken() and _has_opencl_gpu():
-        try:
-            return device("opencl")
-        except DeviceError:
-            pass  # This torch is too old for an embedded device.
+        except DeviceError as error:
+            # Installed is not yet usable: the machine may lack the driver, or torch be too old.
+            _log.debug("passing over %s: %s", kind or "opencl", error)
     return torch.device("cpu")
-
-
-def _has_opencl_gpu() -> bool:
-    try:
-        import pyopencl as cl
-
-        platforms = cl.get_platforms()
-        return any(d.type & cl.device_type.GPU for p in platforms for d in p.get_devices())
-    except Exception:
-        return False  # No pyopencl, no loader or no driver all mean the same here.

@@ -1,7 +1,6 @@
 """The in-place and `out=` forms of an op, built from its functional form."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,51 +8,13 @@ from torch import Tensor
 
 from opshim._base.errors import Declined
 from opshim._torch.arguments import map_tensors, memory_id, tensors_in
+from opshim._torch.functional import functional_of
 from opshim._torch.ops import Op, overloads
 from opshim._torch.schema import describe
 from opshim._torch.strides import is_dense, span
 from opshim.impls.host import transfer
 
 Function = Callable[..., Any]
-
-# A factory's `out=` form takes these from the tensor that it fills.
-_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
-
-
-def _inputs(op: Op) -> list[tuple[str, bool]]:
-    return [(a.type, a.keyword_only) for a in describe(op).arguments if not a.is_out]
-
-
-def _without_options(op: Op) -> list[tuple[str, bool]]:
-    arguments = describe(op).arguments
-    return [(a.type, a.keyword_only) for a in arguments if a.name not in _FACTORY_OPTIONS]
-
-
-@cache
-def functional_of(op: Op) -> Op | None:
-    """The form of an in-place or `out=` op that returns new tensors. None for any other op."""
-    schema = describe(op)
-    base = op.name().partition(".")[0]
-    if schema.outs:
-        names = [base]
-    elif schema.written == schema.names[:1] != () and not schema.is_inplace_view:
-        namespace, _, name = base.partition("::")
-        if not name.endswith("_"):
-            return None
-        names = [f"{namespace}::__{name[3:]}" if name.startswith("__i") else base[:-1]]
-    else:
-        return None
-    wanted = _inputs(op)
-    candidates = [
-        other
-        for name in names
-        for other in overloads(name)
-        if not any(describe(other).returns) and not describe(other).outs
-        if describe(other).returns and not describe(other).is_view
-    ]
-    exact = [other for other in candidates if _inputs(other) == wanted]
-    factories = [other for other in candidates if _without_options(other) == wanted]
-    return next(iter(exact or (factories if schema.outs else ())), None)
 
 
 def adapt(op: Op, function: Function) -> Function:

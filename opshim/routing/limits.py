@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from opshim._torch.layouts import holds_sparse_tensors
-from opshim.backends import directml
 from opshim.backends.faults import dtype_name
 from opshim.backends.live import Backend
 from opshim.routing.router import Router
@@ -86,7 +85,7 @@ def _dtypes(names: Iterable[str]) -> frozenset[torch.dtype]:
 def _storage_only(backend: Backend) -> frozenset[torch.dtype]:
     """Ask the live adapter, as in `torch_directml.has_float64_support()`."""
     names = backend.profile.storage_only_dtypes if backend.profile else ()
-    if not names or backend.emulated or (backend.name == "directml" and not directml.has_adapter()):
+    if not names or backend.emulated or backend.spec.problem():
         return frozenset()
     module = getattr(torch, backend.device_type, None)
     return _dtypes(name for name in names if getattr(module, f"has_{name}_support", bool)())

@@ -19,13 +19,6 @@ from opshim.backends.profile import load_profile, shipped_profiles
 if TYPE_CHECKING:
     from opshim.backends.live import Backend
 
-_OPENERS = {
-    "directml": ("torch_directml", "torch_directml.device()"),
-    "vulkan": ("torchvulkan", '"vulkan"'),
-    "ocl": ("pytorch_ocl", '"ocl:0"'),
-    "webgpu": ("torch_webgpu", '"webgpu"'),
-    "opencl": ("opshim", 'opshim.device("opencl")'),
-}
 # Their lists hold any number of like items.
 _OF_ANY_LENGTH = re.compile(r"foreach|_fused_(adam|sgd|adagrad)|::_?(cat|stack)\b")
 
@@ -63,7 +56,9 @@ def reproduce(
 
 
 def _header(op: Op, backend: Backend, status: str) -> list[str]:
-    module, device = _OPENERS.get(backend.name, ("", f'"{_word(backend.device_type)}"'))
+    spec = backend.spec
+    module = "" if spec.module == "torch" else spec.module
+    device = spec.device_code or f'"{_word(spec.device_type if module else backend.device_type)}"'
     remark = ""
     if backend.emulated:
         if module:

@@ -10,6 +10,7 @@ from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.backends.live import FOUNDATIONS, Backend
 from opshim.backends.profile import Profile
+from opshim.backends.registry import spec_of
 from opshim.impls import custom, decompositions, opencl, simplifying, structural, variants
 from opshim.impls.decompositions.predict import stays_on_device
 from opshim.impls.host import roundtrip
@@ -115,7 +116,7 @@ class OpenCLRoute(Route):
             yield Candidate(kernel, leaves=getattr(kernel, "staged", False))
 
     def has_kernel(self, op: Op, table: KernelTable) -> bool:
-        if table.profile.backend not in ("ocl", "opencl"):
+        if not spec_of(table.profile.backend).opencl_memory:
             return False
         from opshim.impls.opencl import kernels
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from opshim._base.patches import around, record, replace
-from opshim.backends import live
+from opshim.backends.registry import built_in
 from opshim.script.callers import Caller, by_caller, caller_of
 from opshim.script.redirect import Redirect
 
@@ -56,7 +56,7 @@ def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
                 least = audience if name in ("is_available", "is_built") else Caller.LIBRARY
                 around(stack, owner, name)(partial(by_caller, least, functions[name]))
     accelerator = getattr(torch, "accelerator", None)
-    if kind not in (*live.BUILT_IN, "cpu") and hasattr(accelerator, "get_memory_info"):
+    if kind not in (*built_in(), "cpu") and hasattr(accelerator, "get_memory_info"):
         # It raises for these backends, and `device_map="auto"` would then choose the CPU.
         replace(stack, accelerator, "get_memory_info", functions["mem_get_info"])
     if kind != "cuda":

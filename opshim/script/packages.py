@@ -13,22 +13,14 @@ from typing import Any
 import torch
 
 from opshim._base.patches import around, insert, record, replace
-from opshim.script import directml_functions
+from opshim.backends.registry import packages
 from opshim.script.redirect import Redirect, add_move_method
-
-#: Each package, and the device type that importing it adds to torch.
-_DEVICE_TYPES = {
-    "torch_directml": "privateuseone",
-    "torchvulkan": "vulkan",
-    "pytorch_ocl": "ocl",
-    "torch_webgpu": "webgpu",
-}
 
 
 def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
     """Serve the imports. The chosen backend's package is loaded already, so it stays real."""
     finder = _Finder(stack.enter_context(ExitStack()), redirect, device_name)
-    insert(stack, f"import hook for {', '.join(_DEVICE_TYPES)}", sys.meta_path, finder)
+    insert(stack, f"import hook for {', '.join(packages())}", sys.meta_path, finder)
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -38,7 +30,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, fullname: str, path: Any = None, target: Any = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if fullname not in _DEVICE_TYPES:
+        if fullname not in packages():
             return None
         return importlib.machinery.ModuleSpec(fullname, self, origin="opshim")
 
@@ -61,11 +53,12 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             empty_cache=getattr(own, "empty_cache", lambda: None),
             manual_seed_all=getattr(own, "manual_seed_all", lambda seed: None),
         )
-        if module.__name__ == "torch_directml":
-            for name in directml_functions.__all__:
-                setattr(module, name, getattr(directml_functions, name))
+        spec = packages()[module.__name__]
+        if spec.functions:
+            functions = importlib.import_module(spec.functions)
+            vars(module).update({name: getattr(functions, name) for name in functions.__all__})
         record(stack, f"sys.modules[{module.__name__!r}]", sys.modules.pop, module.__name__, None)
-        device_type = _DEVICE_TYPES[module.__name__]
+        device_type = spec.device_type
         if not hasattr(torch, device_type):
             replace(stack, torch, device_type, module)
         add_move_method(stack, redirect, device_type)

@@ -19,7 +19,7 @@ import opshim
 from opshim._base.errors import InputError
 from opshim._base.patches import around, replace
 from opshim._torch.python_device import slot_is_taken
-from opshim.backends import live
+from opshim.backends import registry
 from opshim.report import Report, Row
 from opshim.script.job import Job
 from opshim.script.originals import keep_originals
@@ -156,12 +156,12 @@ class Process:
 
     def _follow_workers(self) -> None:
         stack = self._stack
-        packages = [module for module, _ in live.PACKAGES.values() if module in sys.modules]
+        loaded = [module for module in registry.packages() if module in sys.modules]
 
         @around(stack, spawn, "get_preparation_data")
         def prepare(original: Callable[..., Any], name: str) -> dict[str, Any]:
             # A spawned worker unpickles this before it imports the script.
-            return {"opshim": _WorkerSetup(self.job, packages), **original(name)}
+            return {"opshim": _WorkerSetup(self.job, loaded), **original(name)}
 
         @around(stack, process.BaseProcess, "_bootstrap")
         def work(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

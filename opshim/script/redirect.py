@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from opshim._base.patches import around, replace
 from opshim._torch import scripts
+from opshim.backends.registry import specs
 from opshim.script.callers import Caller, caller_of
 
 _NAMES_OF_DEVICES = (str, torch.device, int)
 _ACCELERATORS = frozenset(
     {"cuda", "mps", "xpu", "hip", "hpu", "npu", "mtia", "xla", "privateuseone"}
-    | {"dml", "directml", "ocl", "opencl", "vulkan", "webgpu"}
+    | {name for spec in specs().values() for name in (spec.name, spec.device_type, *spec.aliases)}
 )
 
 

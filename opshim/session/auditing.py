@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from opshim._base.errors import InputError, UnsupportedOpError
 from opshim._torch.scripts import map_tree, own_tensors
 from opshim.backends import live
+from opshim.backends.registry import built_in
 from opshim.devices import discovery
 from opshim.devices.emulated import emulate
 from opshim.report import Report
@@ -66,7 +67,7 @@ def audit(
 def audit_options(options: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """`options`, with the `verify` that an audit has on this device unless it is told otherwise."""
     backend = live.backend_of(device)
-    if backend.emulated or backend.name in live.BUILT_IN or options.get("trace") is False:
+    if backend.emulated or backend.name in built_in() or options.get("trace") is False:
         return options
     return {"verify": "once", **options}
 

@@ -13,6 +13,7 @@ from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.imports import watch_imports
 from opshim._torch.ops import Op, lookup, overloads, watch_new_ops
 from opshim.backends import live
+from opshim.backends.registry import packages
 from opshim.compat import collectives
 from opshim.impls import custom
 from opshim.routing import Gap, Router, call_sites, fallbacks, guards
@@ -160,7 +161,7 @@ def _start_watching() -> ExitStack:
     live.listeners.append(synchronise)
     stack.callback(live.listeners.remove, synchronise)
     stack.enter_context(watch_new_ops(_add_op))
-    modules = [module for module, _ in live.PACKAGES.values()]
+    modules = list(packages())
     stack.enter_context(watch_imports(modules, live.notify))
     call_sites.follow_optimizers(stack)
     mode_faults.correct(stack)

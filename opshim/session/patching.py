@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 from opshim._base.errors import InputError
 from opshim._base.files import StrPath, check_writable
 from opshim.backends import live
+from opshim.backends.registry import built_in
 from opshim.compat.collectives import path_for_rank
 from opshim.report import Report, format_for
 from opshim.report.schema import least_verified
@@ -107,7 +108,7 @@ class Session:
             nothing = {"name": "cpu", "emulated": False}
             return [Report(nothing, environment=environment(), **facts)]
         # An untraced run may leave no row. A GPU that is merely present is then the worse guess.
-        found.sort(key=lambda report: report.backend["name"] not in live.BUILT_IN)
+        found.sort(key=lambda report: report.backend["name"] not in built_in())
         return [report for report in found if report.ops or report.notes] or found[-1:]
 
     @property

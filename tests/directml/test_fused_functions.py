@@ -7,7 +7,7 @@ import torch
 import torch_directml
 
 from opshim._torch.arguments import map_tensors
-from opshim.script import directml_functions
+from opshim.backends.directml import functions as directml_functions
 from tests.shared.fused_functions import CALLS
 
 

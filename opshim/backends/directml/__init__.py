@@ -1,4 +1,4 @@
-"""Asking whether DirectML has an adapter.
+"""torch-directml, and asking whether it has an adapter.
 
 With none, it crashes the process at its first use. On Linux even `is_available()` does so about
 every other time, and anywhere the import takes torch's one slot for a backend. So the question goes
@@ -7,13 +7,50 @@ to another process, unless this is Windows and the import has been made.
 
 import sys
 from functools import cache
+from typing import Any
 
 from opshim._base import processes
 from opshim._base.errors import DeviceTimeoutError
+from opshim.backends.directml.dxcore import driver_versions
+from opshim.backends.spec import BackendSpec
 
 #: A first import of torch, which a virus scanner reads along with, can take over a minute.
 _SECONDS = 180
 _ASK = "import torch_directml as d; sys.exit(0 if d.is_available() else 'none is listed')"
+
+
+class Spec(BackendSpec):
+    module = "torch_directml"
+    distribution = "torch-directml"
+    device_type = "privateuseone"
+    aliases = ("dml",)
+    priority = 10
+    device_code = "torch_directml.device()"
+    needs = "a DirectX 12 GPU with a current driver"
+    install_advice = (
+        "For any DirectX 12 GPU: `pip install torch-directml`. It needs Python 3.12 or "
+        "older and replaces torch with 2.4.1, so give it an environment of its own."
+    )
+    systems = ("windows", "microsoft")
+    shares_cpu_generator = True
+    functions = f"{__name__}.functions"
+
+    def problem(self) -> str:
+        why = adapter_problem()
+        return why and f"torch-directml finds no usable DirectX 12 adapter ({why})"
+
+    def is_available(self) -> bool:
+        return has_adapter()
+
+    def device(self, index: int | None) -> Any:
+        return self.package.device(*(() if index is None else (index,)))
+
+    def device_name(self) -> str:
+        return self.package.device_name(self.package.default_device()) if has_adapter() else ""
+
+    def driver(self, index: int) -> str:
+        name = self.package.device_name(index).strip("\0 ")
+        return f"{name}, drivers {', '.join(driver_versions())}"
 
 
 @cache

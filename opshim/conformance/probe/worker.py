@@ -11,13 +11,13 @@ import opshim
 from opshim._torch.dispatcher import Kernels
 from opshim.backends.live import backend_of
 from opshim.backends.rules import Fault
-from opshim.backends.snapshot import open_device
 from opshim.conformance import worker
 from opshim.conformance.cases import Case
 from opshim.conformance.loop import EntryLoop, Problems
 from opshim.conformance.probe import inspector
 from opshim.conformance.probe.plan import ProbePlan
 from opshim.conformance.results import Outcome
+from opshim.devices.discovery import open_accelerator
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Prober(EntryLoop):
 
     def __init__(self, plan: ProbePlan, stack: ExitStack, announce: worker.Announce) -> None:
         super().__init__(plan)
-        self.device = open_device(plan.device, plan.emulate, plan.imports)
+        self.device = open_accelerator(plan.device, plan.emulate, plan.imports)
         self.calls = inspector.Log(lambda call: announce(json.dumps(call)))
         backend, self._kernels = backend_of(self.device), Kernels()
         # No rule may hide a kernel. Dtypes that the device cannot hold must still be kept off it.

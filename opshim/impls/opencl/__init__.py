@@ -22,7 +22,7 @@ PART_OF = {
 
 def shares_buffers(backend: Backend) -> bool:
     """Whether this is another library's backend, on whose own memory the kernels can run."""
-    return backend.name == "ocl" and not backend.emulated
+    return backend.spec.opencl_memory and not backend.is_embedded
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 import platform
 import time
@@ -12,8 +13,11 @@ from typing import Any
 import torch
 
 from opshim._base.package import FOLDER, __version__
-from opshim.backends.drivers import driver_of
+from opshim.backends.live import Backend
+from opshim.backends.registry import spec_of
 from opshim.routing import Router
+
+_log = logging.getLogger(__name__)
 
 # The variables that choose among kernels, or among their precisions.
 _VARIABLES = (
@@ -37,6 +41,24 @@ def setup_of(router: Router, index: int) -> str:
         sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
     )
     return repr(parts)
+
+
+@cache
+def driver_of(backend: Backend, index: int) -> str | None:
+    """Text that changes with the device and with its driver. None if the backend does not tell."""
+    if backend.emulated:
+        return repr(backend.profile and backend.profile.to_dict())
+    try:
+        if not backend.spec.opencl_memory:
+            return backend.spec.driver(index)
+        from opshim.impls.opencl.runtime.platforms import drivers
+
+        # A backend numbers the devices in its own way, so a change to any of them counts.
+        found = "; ".join(sorted(drivers()))
+        return f"device {index} of {found}" if found else None
+    except Exception:  # Each library fails in its own way, and none of them is needed to train.
+        _log.debug("%s does not name its driver", backend.name, exc_info=True)
+        return None
 
 
 @cache
@@ -65,13 +87,4 @@ def switches(device_type: str) -> tuple[Any, ...]:
         and torch.is_autocast_enabled(device_type)
         and torch.get_autocast_dtype(device_type),
     )
-    if device_type == "cuda":
-        found += (cudnn.enabled, cudnn.benchmark, cudnn.deterministic)
-        found += (
-            matmul.allow_fp16_reduced_precision_reduction,
-            matmul.allow_bf16_reduced_precision_reduction,
-            getattr(matmul, "allow_fp16_accumulation", None),
-        )
-    elif device_type == "xpu":
-        found += (getattr(backends.mkldnn, "allow_tf32", None),)
-    return found
+    return found + spec_of(device_type).switches()

@@ -4,17 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from opshim.backends import registry
 from opshim.backends.profile import load_profile, shipped_profiles
 from opshim.report.document import Block, Document, Facts, Heading, Paragraph
 from opshim.report.output import Renderable
 from opshim.report.text import count, size
-
-_DRIVERS = {
-    "directml": "a DirectX 12 GPU with a current driver",
-    "vulkan": "a Vulkan driver (with no GPU, Mesa's lavapipe)",
-    "ocl": "an OpenCL driver",
-    "webgpu": "a Vulkan, Metal or DirectX 12 driver",
-}
 
 
 @dataclass
@@ -114,11 +108,9 @@ class Diagnosis(Renderable):
     def _getting_a_device(self) -> Iterator[str]:
         system, opencl = self.facts["platform"].lower(), self.facts["opencl"]
         installed = {backend["name"] for backend in self.facts["backends"]}
-        if ("windows" in system or "microsoft" in system) and "directml" not in installed:
-            yield (
-                "For any DirectX 12 GPU: `pip install torch-directml`. It needs Python 3.12 or "
-                "older and replaces torch with 2.4.1, so give it an environment of its own."
-            )
+        for name, spec in registry.specs().items():
+            if name not in installed and any(word in system for word in spec.systems):
+                yield spec.install_advice
         if not self.facts["torch"]["embeds"] or "OpenCL" in self._slow:
             return
         if not opencl["pyopencl"]:
@@ -140,7 +132,7 @@ def _repair(backend: dict[str, Any], torch_version: str) -> Iterator[str]:
         yield f"This torch was built for {name}: to use that, install or update the GPU's driver."
         return
     known = load_profile(name) if name in shipped_profiles() else None
-    text = f"{package} needs {_DRIVERS.get(name, 'its driver')}, and the torch it was built for"
+    text = f"{package} needs {registry.spec_of(name).needs}, and the torch it was built for"
     if known and known.torch_version != torch_version.partition("+")[0]:
         text += f": {known.version} works with torch {known.torch_version}, and this is "
         text += torch_version

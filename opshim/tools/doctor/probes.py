@@ -10,6 +10,7 @@ from typing import Any
 
 from opshim._base import patches
 from opshim._base.errors import DeviceTimeoutError
+from opshim.backends import registry
 
 
 def torch_facts() -> dict[str, Any]:
@@ -18,8 +19,8 @@ def torch_facts() -> dict[str, Any]:
     from opshim.backends import live
 
     installed = {
-        name: {"module": module, "package": package}
-        for name, (module, package) in live.PACKAGES.items()
+        spec.name: {"module": module, "package": spec.distribution}
+        for module, spec in registry.packages().items()
         if find_spec(module) is not None
     }
     known = {entry["module"] for entry in installed.values()}
@@ -30,12 +31,8 @@ def torch_facts() -> dict[str, Any]:
     installed |= {module: {"module": module, "package": module} for module in automatic - known}
     for entry in installed.values():
         entry["automatic"] = "yes" if entry["module"] in automatic else ""
-    built = {
-        "cuda": torch.backends.cuda.is_built(),
-        "mps": torch.backends.mps.is_built(),
-        "xpu": bool(getattr(torch.version, "xpu", None)),
-    }
-    installed |= {name: {"module": "torch", "package": "torch"} for name in built if built[name]}
+    built = filter(live.is_built, registry.built_in())
+    installed |= {name: {"module": "torch", "package": "torch"} for name in built}
     return {"version": str(torch.__version__), "backends": installed, "embeds": _can_emulate()}
 
 
@@ -56,7 +53,7 @@ def backend_facts(name: str, module: str) -> dict[str, Any]:
     from opshim.backends import live
 
     import_module(module)
-    if name in (*live.PACKAGES, *live.BUILT_IN):
+    if name in registry.specs():
         device = opshim.device(name)
     else:
         device = next((found.device for found in live.present()), torch.device("cpu"))

@@ -1,16 +1,9 @@
-"""Which backend wrote a message, and what the message really means. Imports no torch."""
+"""What a message really means. Imports no torch."""
 
-import re
 from dataclasses import dataclass
-
-from opshim.tools.explain.scanning import Sighting
 
 #: A backend outside torch whose messages do not give its name.
 UNNAMED = "privateuse1"
-OUT_OF_TREE = ("directml", "ocl", "vulkan", "webgpu", "npu")
-
-_BACKENDS = {"dml": "directml", "privateuseone": UNNAMED, "opencl": "ocl"}
-_LAYOUT = re.compile(r"(?:autograd|autocast)?(sparsecsr|sparse|quantized|nestedtensor|mkldnn)?(.*)")
 
 
 @dataclass(frozen=True)
@@ -142,33 +135,5 @@ CAUSES = {
 }
 #: These only read like a backend's gap.
 LOOKALIKES = ("derivative", "onnx", "meta")
-
-
-def backend_named(key: str) -> str:
-    return _BACKENDS.get(key, key)
-
-
-def interpret(sighting: Sighting, op: str) -> tuple[str, Cause]:
-    """The backend, or "" if the message names none, and the cause."""
-    kind, key = sighting.kind, sighting.key
-    if kind == "dispatcher" and key in ("dml", "unknown_tensor_type_id", "autograddml"):
-        return "directml", CAUSES["old_fork"]
-    layout, device = _LAYOUT.fullmatch(key).groups()  # type: ignore[union-attr]
-    backend = backend_named(device)
-    if layout:
-        return backend, CAUSES["sparse" if layout.startswith("sparse") else "layout"]
-    if backend == "cpu":
-        first = backend_named(sighting.first_key)
-        if first in ("", UNNAMED, "mps", "xpu", *OUT_OF_TREE):
-            return first, CAUSES["no_cpu_kernel"]
-        return "cpu", CAUSES["cpu_tensors"]
-    if op == "aten::_copy_from_and_resize":
-        kind = "broken_fallback"
-    elif kind == "dispatcher" and op in ("aten::empty.memory_format", "aten::empty_strided"):
-        kind = "not_loaded"
-    elif backend in ("meta", "xla"):
-        kind = "meta" if backend == "meta" else "lowering"
-    elif backend == "cuda" and not op.startswith("aten::"):
-        kind = "library"
-    aliases = {"dispatcher": "missing", "unimplemented": "missing", "listed": "named"}
-    return backend, CAUSES[aliases.get(kind, kind)]
+#: The kinds of message that have no cause of their own name.
+KINDS = {"dispatcher": "missing", "unimplemented": "missing", "listed": "named"}

@@ -1,29 +1,34 @@
 """Turns the sightings in a log into one finding for each op and backend."""
 
+import re
 from collections.abc import Iterator
 from functools import cache
 
 import torch
 
 from opshim._torch.ops import Op, lookup, overloads
-from opshim.backends import live
+from opshim.backends import live, registry
 from opshim.backends.profile import Profile, load_profile, shipped_profiles
 from opshim.routing.routes import selectable
 from opshim.tools.explain import catalogue
-from opshim.tools.explain.causes import CAUSES, LOOKALIKES, OUT_OF_TREE, UNNAMED, interpret
+from opshim.tools.explain.causes import CAUSES, KINDS, LOOKALIKES, UNNAMED, Cause
 from opshim.tools.explain.explanation import Finding
+from opshim.tools.explain.messages import MESSAGES, OUT_OF_TREE, WITH_GAPS, WORDS
 from opshim.tools.explain.scanning import Scan, Sighting, Tally
 from opshim.tools.ops.outlook import Outlook, needs_kernel
 
 _LIST_REACH = 4000  # how far below a message a bare name still belongs to it
 _MOST_SUGGESTIONS = 25  # each is a search of every op's name
+_LAYOUT = re.compile(r"(?:autograd|autocast)?(sparsecsr|sparse|quantized|nestedtensor|mkldnn)?(.*)")
+_BACKENDS = {key: name for name, m in MESSAGES.items() for key in m.dispatch_keys}
+_BACKENDS |= {**WORDS, "privateuseone": UNNAMED}
 
 
 def findings_in(scan: Scan, backend: str = "") -> list[Finding]:
     """In the order of the log. `backend` is for the messages that name none."""
     findings: list[Finding] = []
     for sighting, tally, name in _named(scan):
-        source, cause = interpret(sighting, name.op)
+        source, cause = _interpret(sighting, name.op)
         finding = Finding(name.op, source, cause, tally.count, name.written)
         if cause.name == "broken_fallback":
             finding.broke_on = next((f.op for f in reversed(findings) if f.op != name.op), None)
@@ -41,6 +46,32 @@ def findings_in(scan: Scan, backend: str = "") -> list[Finding]:
         if finding.cause.name not in LOOKALIKES:
             _forecast(finding, missing)
     return findings
+
+
+def _interpret(sighting: Sighting, op: str) -> tuple[str, Cause]:
+    """The backend, or "" if the message names none, and the cause."""
+    kind, key = sighting.kind, sighting.key
+    for name, messages in MESSAGES.items():
+        if kind == "dispatcher" and key in messages.key_causes:
+            return name, CAUSES[messages.key_causes[key]]
+    layout, device = _LAYOUT.fullmatch(key).groups()  # type: ignore[union-attr]
+    backend = _BACKENDS.get(device, device)
+    if layout:
+        return backend, CAUSES["sparse" if layout.startswith("sparse") else "layout"]
+    if backend == "cpu":
+        first = _BACKENDS.get(sighting.first_key, sighting.first_key)
+        if first in ("", UNNAMED, *WITH_GAPS):
+            return first, CAUSES["no_cpu_kernel"]
+        return "cpu", CAUSES["cpu_tensors"]
+    if op == "aten::_copy_from_and_resize":
+        kind = "broken_fallback"
+    elif kind == "dispatcher" and op in ("aten::empty.memory_format", "aten::empty_strided"):
+        kind = "not_loaded"
+    elif backend == "meta":
+        kind = "meta"
+    elif own := MESSAGES.get(backend):
+        kind = own.cause or ("" if op.startswith("aten::") else own.library_cause) or kind
+    return backend, CAUSES[KINDS.get(kind, kind)]
 
 
 def _named(scan: Scan) -> Iterator[tuple[Sighting, Tally, catalogue.Name]]:
@@ -100,11 +131,12 @@ def _forecast(finding: Finding, missing: frozenset[str]) -> None:
     op = _op_of(finding.op)
     profile = load_profile(finding.backend) if finding.backend in shipped_profiles() else None
     if profile is not None and finding.cause.name not in ("sparse", "layout"):
-        finding.package = live.PACKAGES.get(profile.backend, ("", "torch"))[1]
+        finding.package = registry.spec_of(profile.backend).distribution
         finding.newest = profile.version
         finding.fixed_in_newest = _has(profile, finding.op, op)
     elif finding.backend in ("", UNNAMED):
-        having = [n for n in live.PACKAGES if _has(load_profile(n), finding.op, op)]
+        names = [s.name for s in registry.packages().values() if s.name in shipped_profiles()]
+        having = [name for name in names if _has(load_profile(name), finding.op, op)]
         if having and finding.cause.name != "sparse":
             finding.notes.append(f"The newest release has it on: {', '.join(having)}.")
     if op is not None and op.name() != finding.op:

@@ -1,8 +1,17 @@
-"""The messages in which backends report trouble, each by its telling words."""
+"""The messages in which backends report trouble, each by its telling words.
+
+Those of torch are here. Those of one backend are in the `messages.json` of its folder.
+"""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+
+import msgspec
+
+from opshim._base.files import read_json
+from opshim.backends import registry
+from opshim.tools.explain.causes import CAUSES, KINDS
 
 # What wrapping and quoting leave between, and inside, the words of a cleaned message.
 NOISE = b" \n~'>"
@@ -32,97 +41,77 @@ class Form(Phrase):
     key: str = ""  # the backend, for a message that does not go on to name it
 
 
-# Those with a head come first: they know where a name ends, so their reading of it wins.
-FORMS = (
-    Form("with arguments from", "dispatcher", head="could not run"),
-    Form("is not currently supported on", "fallback", head="operator"),
-    Form("is not currently implemented for", "unimplemented", head="operator"),
-    Form("is not current implemented for", "unimplemented", head="operator"),
-    Form("on the XPU backend is falling back", "fallback", head="operator", key="XPU"),
-    Form("appears to be a view operator", "view", head="operator"),
-    Form("is not implemented", "derivative", head="derivative for"),
-    Form("to ONNX opset", "onnx", head="exporting the operator"),
-    Form("Silent fallback detected for operation:", "fallback", key="vulkan"),
-    Form("not lowered:", "fallback", key="XLA"),
-    Form("write it yourself with @opshim.register(", "unserved"),
-    Form("could not run", "named"),
-)
-
-
 @dataclass(frozen=True)
 class Symptom(Phrase):
     """A failure that names no op."""
 
-    backend: str
-    meaning: str
-    fix: str
+    backend: str = ""
+    meaning: str = (
+        "A kernel refused its input: a dtype, a shape or a layout that it does not handle."
+    )
+    fix: str = "patch() catches the error, names the op and serves the call by another route."
     then: str = ""  # a pattern that the squeezed text after the words must match
     generic: bool = False  # other software says this too
 
 
-_REFUSED = "A kernel refused its input: a dtype, a shape or a layout that it does not handle."
-_RESCUE = "patch() catches the error, names the op and serves the call by another route."
-_FLOAT64 = 'patch() keeps float64 tensors on the CPU; float64="downcast" makes them float32.'
-_GUARD = "patch() keeps the calls that the backend's profile knows to abort away from the kernel."
+class Messages(msgspec.Struct, forbid_unknown_fields=True):
+    """One `messages.json`. docs/backends.md describes the keys."""
+
+    words: tuple[str, ...] | None = None
+    dispatch_keys: tuple[str, ...] = ()
+    traces: tuple[str, ...] = ()
+    forms: tuple[Form, ...] = ()
+    symptoms: tuple[Symptom, ...] = ()
+    has_gaps: bool = True
+    cause: str = ""
+    library_cause: str = ""
+    key_causes: dict[str, str] = msgspec.field(default_factory=dict)
+
+
+def _read() -> dict[str, Messages]:
+    found = {spec.name: Messages() for spec in registry.packages().values()}
+    for name, path in registry.files("messages.json"):
+        try:
+            messages = msgspec.convert(read_json(path, 2**22), Messages)
+            named = {messages.cause, messages.library_cause, *messages.key_causes.values()}
+            if unknown := {*named, *(form.kind for form in messages.forms)} - {"", *CAUSES, *KINDS}:
+                raise ValueError(f"there is no cause {min(unknown)!r}")
+            for symptom in messages.symptoms:
+                re.compile(symptom.then.encode())
+            found[name] = messages
+        except (ValueError, re.error) as error:
+            registry.leave_out(str(path), error)
+    return found
+
+
+MESSAGES = _read()
+#: The backend that each word of a log stands for.
+WORDS = {w: name for name, m in MESSAGES.items() for w in ((name,) if m.words is None else m.words)}
+WITH_GAPS = tuple(name for name, messages in MESSAGES.items() if messages.has_gaps)
+OUT_OF_TREE = tuple(name for name in WITH_GAPS if name not in registry.built_in())
+#: Text in a path or an import that gives away which backend PrivateUse1 is.
+TRACES = {Phrase(trace).squeezed: name for name, m in MESSAGES.items() for trace in m.traces}
+
+_FORMS = (
+    Form("with arguments from", "dispatcher", head="could not run"),
+    Form("is not currently supported on", "fallback", head="operator"),
+    Form("is not currently implemented for", "unimplemented", head="operator"),
+    Form("is not current implemented for", "unimplemented", head="operator"),
+    Form("appears to be a view operator", "view", head="operator"),
+    Form("is not implemented", "derivative", head="derivative for"),
+    Form("to ONNX opset", "onnx", head="exporting the operator"),
+    *(replace(form, key=name) for name, m in MESSAGES.items() for form in m.forms),
+    Form("write it yourself with @opshim.register(", "unserved"),
+    Form("could not run", "named"),
+)
+# Those with a head come first: they know where a name ends, so their reading of it wins.
+FORMS = sorted(_FORMS, key=lambda form: not form.head)
 
 SYMPTOMS = (
-    Symptom("bad optional access", "directml", _REFUSED, _RESCUE, generic=True),
-    Symptom("The parameter is incorrect", "directml", _REFUSED, _RESCUE, generic=True),
-    Symptom("Unknown error -2147024809", "directml", _REFUSED, _RESCUE),
-    Symptom(
-        "UnicodeDecodeError",
-        "directml",
-        f"{_REFUSED} Windows gave the reason in a language that torch could not decode.",
-        _RESCUE,
-        then=r".{0,60}position0(?!\d)",
-        generic=True,
-    ),
-    Symptom("does not support Double (Float64)", "directml", "This GPU has no float64.", _FLOAT64),
-    Symptom(
-        "Invalid or unsupported data type",
-        "directml",
-        "A tensor's dtype, often a complex one, is unknown to DirectML, which aborts the process.",
-        _GUARD,
-    ),
-    Symptom(
-        "rank <= DML_TENSOR_DIMENSION_COUNT_MAX",
-        "directml",
-        "A tensor has more dimensions than DirectML allows, which aborts the process.",
-        _GUARD,
-    ),
-    Symptom(
-        "Cannot set version_counter for inference tensor",
-        "directml",
-        "Some DirectML kernels fail under torch.inference_mode().",
-        "patch() routes around them. torch.no_grad() avoids the fault too.",
-    ),
-    Symptom(
-        "doesn't support float64",
-        "mps",
-        "MPS has no float64. PYTORCH_ENABLE_MPS_FALLBACK does not help.",
-        _FLOAT64,
-    ),
-    Symptom(
-        "Output channels > 65536 not supported",
-        "mps",
-        "A convolution is larger than MPS allows. PYTORCH_ENABLE_MPS_FALLBACK does not help.",
-        _RESCUE,
-    ),
-    Symptom("Required aspect fp64 is not supported", "xpu", "This GPU has no float64.", _FLOAT64),
+    *(replace(symptom, backend=name) for name, m in MESSAGES.items() for symptom in m.symptoms),
     Symptom(
         "Torch not compiled with CUDA enabled",
-        "",
-        "The script names CUDA, which this build of torch does not have.",
-        "`opshim run train.py` sends its CUDA calls to your device, without edits.",
+        meaning="The script names CUDA, which this build of torch does not have.",
+        fix="`opshim run train.py` sends its CUDA calls to your device, without edits.",
     ),
 )
-
-#: Text in a path or an import that gives away which backend PrivateUse1 is.
-TRACES = {
-    b"directml": "directml",
-    b"pytorch_ocl": "ocl",
-    b"dlprim": "ocl",
-    b"torchvulkan": "vulkan",
-    b"torch_webgpu": "webgpu",
-    b"torch_npu": "npu",
-}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from opshim.tools.explain.messages import FORMS, NOISE, SYMPTOMS, TRACES, Form, Symptom
+from opshim.tools.explain.messages import FORMS, NOISE, SYMPTOMS, TRACES, WORDS, Form, Symptom
 
 MOST_SIGHTINGS = 2000  # of each kind
 _MOST_ENDINGS = 20
@@ -36,7 +36,7 @@ _WORD = re.compile(rb"[\w.]+")
 _KEY = re.compile(rb"(?:the)?(\w{1,40}?)(?:backend|device|$)", re.IGNORECASE)
 _KEYS = re.compile(rb"thesebackends:\[?([\w,]+)")
 _BACKEND_WORD = re.compile(
-    rb"(?<![a-z0-9_])(dml|directml|mps|xpu|npu|ocl|xla|vulkan|webgpu|privateuse1)(?![a-z0-9_])"
+    rf"(?<![a-z0-9_])({'|'.join(map(re.escape, WORDS))}|privateuse1)(?![a-z0-9_])".encode()
 )
 
 
@@ -194,8 +194,7 @@ class _Scanner:
             word = _BACKEND_WORD.search(self._lower, first_end, first_end + 160)
             word = word if word and b"::" not in self._lower[first_end : word.start()] else None
             word = word or _BACKEND_WORD.search(self._lower, line, at)
-            key = b"directml" if word and word[1] == b"dml" else word[1] if word else b""
-            self._add(at, "named", namespace + b"::" + name, key)
+            self._add(at, "named", namespace + b"::" + name, word[1] if word else b"")
 
     def _lists(self) -> None:
         """Lines of bare words. Most are no ops, which is for the catalogue to say."""

@@ -1,0 +1,11 @@
+"""pytorch_dlprim."""
+
+from opshim.backends.spec import BackendSpec
+
+
+class Spec(BackendSpec):
+    module = "pytorch_ocl"
+    priority = 30
+    device_code = '"ocl:0"'
+    needs = "an OpenCL driver"
+    opencl_memory = True
