@@ -96,7 +96,7 @@ def replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     prefix = f"{owner.__module__}." if isinstance(owner, type) else ""
     path = f"{prefix}{getattr(owner, '__name__', type(owner).__name__)}.{name}"
     original: Any = getattr(owner, name, None)
-    if original is not None and stack is not PERMANENT:
+    if original is not None and (stack is not PERMANENT or isinstance(value, partial)):
         switch = partial(wrappers.switch, stack)
         if isinstance(value, property):
             setter = value.fset and switch(value.fset, original.__set__)

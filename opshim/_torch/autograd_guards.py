@@ -1,14 +1,12 @@
-"""Kernels that look at a call on one backend and mostly pass it on, on any torch release."""
+"""Guards in front of autograd, on any torch release, and the lists of ops that need one."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
-from opshim._base.patches import around
 from opshim._torch.arguments import with_tensors_for_numbers
 from opshim._torch.dispatcher import IMPLICIT, Handler, Kernels, has_kernel, own_kernel
 from opshim._torch.ops import Op, lookup
@@ -62,11 +60,3 @@ def above_autograd(kernels: Kernels, op: Op, key: str, handler: Handler) -> None
         return handler(native, with_tensors_for_numbers(op, args), kwargs)
 
     kernels.override(op.name(), "Autograd" + key, kernel, with_keyset=True)
-
-
-def print_without_float64(stack: ExitStack, device_type: str) -> None:
-    """Torch picks a number format in float64, which is no gap of the model's."""
-
-    @around(stack, torch._tensor_str, "tensor_totype")
-    def widen(original: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return original(tensor.cpu() if tensor.device.type == device_type else tensor)

@@ -82,7 +82,7 @@ _guards: dict[tuple[str, str], list[Kernel]] = {}
 _selected: dict[str, dict[DispatchKey, list[Handler]]] = {}
 
 
-def _around(inner: Handler, outer: Handler) -> Handler:
+def _nested(inner: Handler, outer: Handler) -> Handler:
     def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return outer(lambda *args, **kwargs: inner(native, args, kwargs), args, kwargs)
 
@@ -129,10 +129,10 @@ class Kernels:
 
             self.override(op.name(), key, guard, with_keyset=True)
         elif earlier := _guards.get((op.name(), key)):
-            self._stand_before(op, key, earlier[-1], handler)
+            self._guard(op, key, earlier[-1], handler)
         elif not has_kernel(op.name(), key) and has_kernel(op.name(), EXPLICIT):
             composite = partial(op._op_dk, DispatchKey.CompositeExplicitAutograd)
-            self._stand_before(op, key, composite, handler)
+            self._guard(op, key, composite, handler)
         else:
             chains = _selected.setdefault(op.name(), {})
             self._add_to(chains.setdefault(getattr(DispatchKey, key), []), handler)
@@ -148,9 +148,9 @@ class Kernels:
         elif has_kernel(op.name(), IMPLICIT):
             # On torch 2.4 the composite is the only old kernel that stays within reach.
             composite = partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
-            self._stand_before(op, "Autograd" + key, composite, handler)
+            self._guard(op, "Autograd" + key, composite, handler)
 
-    def _stand_before(self, op: Op, key: str, native: Kernel, handler: Handler) -> None:
+    def _guard(self, op: Op, key: str, native: Kernel, handler: Handler) -> None:
         def guard(*args: Any, **kwargs: Any) -> Any:
             return handler(native, with_tensors_for_numbers(op, args), kwargs)
 
@@ -265,7 +265,7 @@ def _selector(op: Op, chains: dict[DispatchKey, list[Handler]]) -> Kernel:
         args = with_tensors_for_numbers(op, args)
         target = below.highestPriorityTypeId()
         chain = chains.get(target)
-        handler = reduce(_around, chain) if chain else None
+        handler = reduce(_nested, chain) if chain else None
         if takes_numbers and not all(isinstance(a, torch.Tensor) for a in args[:2]):
             native = by_key(target)
         elif handler is None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opshim._base.errors import InputError
+from opshim._base.patches import PERMANENT, replace
 
 __all__ = ["Entry", "database", "tree_leaves", "tree_map"]
 
@@ -27,7 +28,7 @@ def database() -> dict[str, Entry]:
             f"torch's op samples need the package {error.name}: pip install 'opshim[probe]'"
         ) from error
     # This wrapper reseeds and then restores the generator, which hides whether an op drew from it.
-    module.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    replace(PERMANENT, module, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
     return {
         ".".join(filter(None, (entry.name, entry.variant_test_name))): entry
         for entry in module.op_db

@@ -10,13 +10,14 @@ from opshim.compat import (
     checkpoints,
     dense_paths,
     device_module,
+    eager_fallbacks,
     generators,
     hub_kernels,
     mixed_precision,
     moving,
     opaque_views,
     opaque_writes,
-    workarounds,
+    tensor_methods,
 )
 from opshim.compat.offload import guards, precision
 from opshim.compat.offload.tensors import Offloader
@@ -46,5 +47,6 @@ def install(stack: ExitStack, router: Any) -> None:
         device_module.install(stack, backend)
         generators.install(stack, router)
         mixed_precision.install(stack, offloader)
-        workarounds.install(stack, backend)
+        tensor_methods.install(stack, backend)
+        eager_fallbacks.install(stack, backend)
         hub_kernels.install(stack, backend.device_type)

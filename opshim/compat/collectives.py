@@ -39,8 +39,7 @@ def install(stack: ExitStack, router: Router) -> None:
         return  # Gloo serves CUDA by itself.
     from opshim._torch.collectives import collectives
 
-    kernels = Kernels()
-    stack.callback(kernels.remove)
+    kernels = Kernels(stack)
     autograd = "Autograd" + backend.key
     for op in collectives():
         if not has_fallback(autograd) and not has_kernel(op.name(), autograd):

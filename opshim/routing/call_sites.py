@@ -20,6 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from opshim._base.package import FOLDER
+from opshim._base.patches import record
 from opshim._torch.modes import MODULE_CALL, graph_task
 
 FORWARD, BACKWARD, OPTIMIZER = 1, 2, 4
@@ -73,8 +74,8 @@ def follow_optimizers(stack: ExitStack) -> None:
     def after(*_: Any) -> None:
         _stepping.code = None
 
-    stack.callback(register_optimizer_step_pre_hook(before).remove)
-    stack.callback(register_optimizer_step_post_hook(after).remove)
+    record(stack, "optimizer step pre-hook", register_optimizer_step_pre_hook(before).remove)
+    record(stack, "optimizer step post-hook", register_optimizer_step_post_hook(after).remove)
 
 
 def _outside_the_step(closure: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
-from opshim._base.patches import around
+from opshim._base.patches import around, record
 from opshim._torch import scripts
 from opshim._torch.arguments import tensors_in
 from opshim._torch.identity import transplant
@@ -104,7 +104,8 @@ class Adoption(TorchFunctionMode):
         if self.state is State.WATCHING:
             self.state = State.ADOPTED
             self._redirect.listener = None
-            self._hooks.callback(register_optimizer_step_pre_hook(_move_optimizer_state).remove)
+            hook = register_optimizer_step_pre_hook(_move_optimizer_state)
+            record(self._hooks, "optimizer step pre-hook", hook.remove)
         return self.state is State.ADOPTED
 
     def _may_move(self, weights: Iterable[Tensor]) -> bool:

@@ -35,7 +35,8 @@ class StepLimit:
         self._steps = 0
         self._noticed: float | None = None
         self._idle: WeakSet[Optimizer] = WeakSet()
-        record(stack, "optimizer step hook", register_optimizer_step_post_hook(self._count).remove)
+        hook = register_optimizer_step_post_hook(self._count)
+        record(stack, "optimizer step post-hook", hook.remove)
         for number in INTERRUPTS:
             before = signal.signal(number, self._interrupt)
             record(stack, f"the {number.name} handler", signal.signal, number, before)

@@ -125,9 +125,8 @@ def synchronise() -> None:
     global _watchers
     with lock:
         wanted = live.present() if scopes.of_all_threads else []
-        # A backend's wrappers enclose those of the one before, so they come off newest first.
-        while any(known not in wanted for known in _installed):
-            _installed.popitem()[1].remove()
+        for backend in [known for known in _installed if known not in wanted]:
+            _installed.pop(backend).remove()
         if not scopes.of_all_threads and _watchers is not None:
             watchers, _watchers = _watchers, None
             watchers.close()

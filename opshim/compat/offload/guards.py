@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opshim._base.errors import Declined
 from opshim._base.patches import replace
-from opshim._torch import autograd_guards, eager
+from opshim._torch import autograd_guards, eager, printing
 from opshim._torch.arguments import accelerator_in
 from opshim._torch.dispatcher import IMPLICIT, Handler, Kernel, Kernels, has_kernel
 from opshim._torch.layouts import sparse_keys
@@ -46,8 +46,7 @@ _ALLOCATORS_FROM_TENSORS = ("aten::new_empty", "aten::new_empty_strided")
 
 
 def install(stack: ExitStack, offloader: Offloader) -> None:
-    kernels, limits, key = Kernels(), offloader.limits, offloader.router.backend.key
-    stack.callback(kernels.remove)
+    kernels, limits, key = Kernels(stack), offloader.limits, offloader.router.backend.key
     if limits.sparse:
         _sparse(kernels, offloader, key)
     # An embedded device has no pinned memory, which torch wants for a non-blocking copy.
@@ -90,7 +89,7 @@ def install(stack: ExitStack, offloader: Offloader) -> None:
     else:
         _from_python(stack, offloader)
     if limits.is_unsupported(torch.float64):
-        autograd_guards.print_without_float64(stack, offloader.device_type)
+        printing.print_without_float64(stack, offloader.device_type)
         if "aten::rsub.Scalar" in offloader.router.backend.kernels():
             kernels.intercept(aten.rsub.Scalar, key, _subtract_from_number)
 

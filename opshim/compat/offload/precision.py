@@ -36,8 +36,7 @@ _EXACT = frozenset(
 
 def install(stack: ExitStack, offloader: Offloader) -> None:
     """Guards on every kernel would slow every program, so they wait for the first such tensor."""
-    kernels = Kernels()
-    stack.callback(kernels.remove)
+    kernels = Kernels(stack)
     for dtype in offloader.limits.storage_only:
         offloader.before_first[dtype] = partial(_guard_kernels, kernels, offloader, dtype)
 

@@ -1,15 +1,12 @@
-"""Speed-ups and old idioms that raise on some backends, and that a run can do without."""
+"""`Tensor.pin_memory`, `new` and `as_subclass`, which raise on some backends."""
 
-import warnings
 from contextlib import ExitStack
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim._base.patches import around
-from opshim._torch import eager
 from opshim._torch.modes import without_modes
 from opshim.backends.live import Backend
 
@@ -47,22 +44,3 @@ def install(stack: ExitStack, backend: Backend) -> None:
         def as_subclass(original: Any, tensor: Tensor, cls: type) -> Tensor:
             with without_modes():
                 return original(tensor, cls)
-
-    @cache
-    def inference_mode_is_broken() -> bool:
-        if backend.is_embedded:
-            return False
-        usable = backend.spec.is_available()
-        with without_modes():
-            return usable and not eager.can_view_in_inference_mode(backend.device)
-
-    @cache
-    def warn() -> None:
-        warnings.warn(
-            f"torch.compile cannot compile for {backend.name}, so under opshim.patch() compiled "
-            "code runs eagerly. The results are the same.",
-            stacklevel=4,
-        )
-
-    eager.weaken_inference_mode(stack, inference_mode_is_broken)
-    eager.run_compiled_code_eagerly(stack, warn)
