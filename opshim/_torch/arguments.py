@@ -72,6 +72,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_NUMBERS = frozenset(_WIDEST)
 
 
 @cache
@@ -90,6 +91,8 @@ def with_tensors_for_numbers(
     C++ wraps a number in a tensor for some ops, and Python receives the bare number, which most
     ops then refuse. A 0-d tensor of the promoted dtype promotes as the number did.
     """
+    if _NUMBERS.isdisjoint(map(type, args)):
+        return args
     for position in _strict_tensor_positions(op, everywhere):
         if position < len(args) and type(args[position]) in _WIDEST:
             number, others = args[position], tensors_in(args)

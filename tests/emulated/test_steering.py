@@ -289,6 +289,29 @@ def test_code_that_names_no_device_is_moved_and_gives_the_same_numbers(device, s
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, check_dtype=False)
 
 
+def test_a_model_that_was_moved_is_saved_whole(device):
+    net = nn.Linear(4, 4)
+    expected = copy.deepcopy(net.state_dict())
+    with steered(device):
+        assert net(torch.ones(4)).device == device
+        torch.save(net.state_dict(), file := io.BytesIO())
+        storage = net.weight.untyped_storage().cpu()
+    file.seek(0)
+    torch.testing.assert_close(torch.load(file, map_location="cpu"), expected)
+    assert storage.tolist() == expected["weight"].untyped_storage().tolist()
+
+
+def test_a_model_in_shared_memory_is_trained_where_other_processes_see_it(device):
+    net = nn.Linear(2, 1).share_memory()
+    seen_by_others, before = net.bias.detach(), net.bias.item()
+    with steered(device):
+        for x in (torch.ones(2), nn.Linear(2, 2)(torch.ones(2))):
+            net.zero_grad()
+            net(x).sum().backward()
+            torch.optim.SGD(net.parameters(), lr=1).step()
+    assert seen_by_others.item() == pytest.approx(before - 2, abs=1e-6)
+
+
 def test_a_model_kept_on_the_cpu_beside_one_on_the_accelerator_stays_there(device):
     with steered(device):
         nn.Linear(2, 2).cuda()

@@ -42,11 +42,11 @@ class HostCall:
 
     def _replace(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            if pair := self.copies.get(id(value)):
+            if pair := self.copies.get(key := id(value)):
                 return pair[1]
             copy = self._fetch(value)
             if copy is not value:
-                self.copies[id(value)] = value, copy
+                self.copies[key] = value, copy
             return copy
         if type(value) in (list, tuple):
             return type(value)(map(self._replace, value))
@@ -71,7 +71,7 @@ class HostCall:
         """`result` with each tensor sent back. A written copy gives way to its original."""
         written = self._written
         if not written:
-            return map_tensors(send, result)
+            return send(result) if type(result) is Tensor else map_tensors(send, result)
         return map_tensors(lambda t: written[id(t)] if id(t) in written else send(t), result)
 
 

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from opshim._torch.arguments import (
     with_tensors_for_numbers,
     written_tensors,
 )
-from opshim._torch.ops import Op
+from opshim._torch.ops import Op, direct
 from opshim._torch.schema import Schema, describe
 from opshim._torch.strides import is_dense, span
 from opshim.impls.host import cpu_kernels, transfer
@@ -34,31 +34,45 @@ def run(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if op is _COPY_FROM:
         # The kernel behind `copy_`. The CPU has none.
         op, args, kwargs = torch.ops.aten.copy_.default, (args[1], args[0]), {}
-    schema, kernel, by_span = _plan(op)
+    schema, kernel, fetch, store = _plans.get(id(op)) or _plan(op)
     args = with_tensors_for_numbers(op, tuple(args))
+    if schema.written:
+        written = written_tensors(op, args, kwargs)
+        copies = _copies_to_write(schema, schema.given(args, kwargs), written, fetch)
+        call = HostCall(args, kwargs, fetch, _host_option, copies)
+        result = call.run(kernel)
+        call.write_back(written, store)
+    else:
+        call = HostCall(args, kwargs, fetch, _host_option)
+        result = call.run(kernel)
+    if kwargs and kwargs.get("device") == _CPU:
+        return result
     device = accelerator_in(args, kwargs) or _CPU
+    return call.results(result, partial(transfer.to_device, device=device))
+
+
+class _Plan(NamedTuple):
+    schema: Schema
+    kernel: Callable[..., Any]
+    fetch: Change
+    store: Callable[[Tensor, Tensor], None]
+
+
+#: By id, since an op's own hash runs in Python. Torch keeps its ops for good.
+_plans: dict[int, _Plan] = {}
+
+
+def _plan(op: Op) -> _Plan:
+    schema, by_span = describe(op), op.name() in _COPIES
+    if schema.is_view or schema.is_inplace_view:
+        raise Declined("a view must share memory with its base, which a copy cannot")
 
     def fetch(tensor: Tensor) -> Tensor:
         return tensor if tensor.is_cpu else transfer.to_host(tensor, by_span=by_span)
 
-    written = written_tensors(op, args, kwargs) if schema.written else None
-    copies = _copies_to_write(schema, schema.given(args, kwargs), written, fetch) if written else {}
-    call = HostCall(args, kwargs, fetch, _host_option, copies)
-    result = call.run(kernel)
-    if written:
-        call.write_back(written, partial(_store, by_span=by_span))
-    if kwargs and kwargs.get("device") == _CPU:
-        return result
-    return call.results(result, lambda host: transfer.to_device(host, device))
-
-
-@cache
-def _plan(op: Op) -> tuple[Schema, Callable[..., Any], bool]:
-    """The op's schema, what computes it, and whether its tensors travel by their spans."""
-    schema = describe(op)
-    if schema.is_view or schema.is_inplace_view:
-        raise Declined("a view must share memory with its base, which a copy cannot")
-    return schema, cpu_kernels.find(op), op.name() in _COPIES
+    kernel = cpu_kernels.find(op)
+    plan = _Plan(schema, direct(op) if kernel is op else kernel, fetch, partial(_store, by_span))
+    return _plans.setdefault(id(op), plan)
 
 
 def _copies_to_write(
@@ -104,7 +118,7 @@ def _copy_together(tensors: list[Tensor], fetch: Change) -> Iterator[tuple[Tenso
         yield tensor, transfer.flip_lazy_bits(host, tensor)
 
 
-def _store(tensor: Tensor, host: Tensor, by_span: bool) -> None:
+def _store(by_span: bool, tensor: Tensor, host: Tensor) -> None:
     if host.shape != tensor.shape:
         tensor.resize_(host.shape)
         if not host.is_contiguous() and is_dense(host):

@@ -86,7 +86,8 @@ def flip_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """A host copy of a contiguous tensor."""
-    return _copy(torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU), tensor)
+    # Torch parses a size that is passed by name much faster.
+    return _copy(torch.empty(size=tensor.shape, dtype=tensor.dtype, device=_CPU), tensor)
 
 
 def _copy(target: Tensor, source: Tensor) -> Tensor:
@@ -152,7 +153,7 @@ def to_device(host: Tensor, device: torch.device) -> Tensor:
     if host.is_conj() or host.is_neg():
         host = host.resolve_conj().resolve_neg()
     if host.is_contiguous():
-        return _copy(torch.empty(host.shape, dtype=host.dtype, device=device), host)
+        return _copy(torch.empty(size=host.shape, dtype=host.dtype, device=device), host)
     if not is_dense(host):
         return to_device(host.contiguous(), device)
     result = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=device)
