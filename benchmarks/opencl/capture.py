@@ -36,6 +36,7 @@ def capture(folder: Path, gpu: bool, tests: list[str] | None) -> None:
     workload = ""
 
     def build(program: Any, runtime: Any, source: str) -> None:
+        program._runtime = runtime
         program.file = f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.cl"
         (folder / program.file).write_text(source, encoding="utf-8")
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import opshim
-from opshim.impls.opencl.codegen import elementwise
+from opshim.impls.opencl.codegen import loops
 from opshim.impls.opencl.runtime import compiler, memory, platforms, replay
 from opshim.impls.opencl.runtime.context import current
 from tests.support import rows
@@ -125,9 +125,9 @@ def test_a_tensor_past_the_limit_takes_another_route(device, monkeypatch, trace)
 
 @pytest.mark.parametrize("trace", [False, True])
 def test_a_kernel_that_does_not_build_falls_to_the_next_route(device, monkeypatch, trace):
-    source = elementwise._source
+    source = loops._source
     monkeypatch.setattr(
-        elementwise, "_source", lambda text, *rest: source(text.replace("acosh", "oops"), *rest)
+        loops, "_source", lambda text, *rest: source(text.replace("acosh", "oops"), *rest)
     )
     replay.forget_plans()
     host = torch.tensor([1.5, 2.0])

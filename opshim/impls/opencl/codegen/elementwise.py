@@ -1,9 +1,7 @@
-"""The pointwise generator: any C expression, with broadcasting, any strides and type promotion."""
+"""Torch's rules for a pointwise op, on top of `each`: broadcasting, type promotion and overlap."""
 
 from __future__ import annotations
 
-import functools
-import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,17 +10,16 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
+from opshim.impls.opencl.codegen.loops import each
+from opshim.impls.opencl.codegen.operands import Argument, Operand, broadcast
+from opshim.impls.opencl.codegen.statements import Temporary, converted
 from opshim.impls.opencl.runtime import layout
-from opshim.impls.opencl.runtime.context import current
 from opshim.impls.opencl.runtime.dtypes import bits_dtype, scalar
-from opshim.impls.opencl.runtime.memory import aligned, empty
-from opshim.impls.opencl.runtime.programs import index_errors, read_sources, source_program
+from opshim.impls.opencl.runtime.memory import empty
+from opshim.impls.opencl.runtime.programs import read_sources
 from opshim.impls.opencl.runtime.recording import Varying
 
-# Below this many elements the launch costs more than the work, and one kernel less is compiled.
-_VECTOR_FROM = 1 << 14
 _REAL = struct.Struct("df")
-_DECIMAL = re.compile(r"(?<![\w.])(\d+\.\d+(?:e-?\d+)?)(?![\w.])")
 
 
 class Real(Varying):
@@ -70,8 +67,8 @@ def elementwise(
 ) -> Tensor:
     """Evaluates `expression` for each element of the broadcast inputs, tensors or numbers.
 
-    Inputs are converted to the C type `C`, that of `compute` (by default their common dtype), and
-    decimal literals take its precision. The result goes to `out`, or to a new tensor of `dtype`.
+    Inputs are converted to the C type `C`, that of `compute` (by default their common dtype).
+    The result goes to `out`, or to a new tensor of `dtype`. Write a decimal literal as `LIT(0.1)`.
     The expression may call the functions of pointwise.cl, and `CHECK(...)` to raise `error`.
     """
     compute = compute or promote(inputs.values())
@@ -83,8 +80,7 @@ def elementwise(
     }
     if out is None:
         out = result_for(list(tensors.values()), dtype or compute)
-    dtypes = [t.dtype for t in (out, *tensors.values())]
-    _run(expression, out, tensors, numbers, compute, dtypes, error)
+    _run(expression, out, tensors, numbers, compute, error)
     return out
 
 
@@ -92,9 +88,9 @@ def move(out: Tensor, source: Tensor | int) -> None:
     """Copies the bits of a tensor of the same width, or of one integer, into `out`."""
     bits = bits_dtype(out.dtype)
     if isinstance(source, Tensor):
-        _run("a", out, {"a": source}, {}, bits, [bits, bits], None)
+        _run("a", out, {"a": source}, {}, bits, stored_as=bits)
     else:
-        _run("a", out, {}, {"a": scalar(source, bits)}, bits, [bits], None)
+        _run("a", out, {}, {"a": scalar(source, bits)}, bits, stored_as=bits)
 
 
 def result_for(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -116,122 +112,40 @@ def _run(
     tensors: dict[str, Tensor],
     numbers: Mapping[str, bytes | Varying],
     compute: torch.dtype,
-    dtypes: list[torch.dtype],
-    error: str | None,
+    error: str | None = None,
+    stored_as: torch.dtype | None = None,
 ) -> None:
     shape = list(out.shape)
     full = layout.broadcast_shape([out, *tensors.values()])
     if full != shape:
         raise RuntimeError(f"output with shape {shape} doesn't match the broadcast shape {full}")
-    count = out.numel()
-    if not count:
+    if not out.numel():
         return
     layout.check_writable(out)
-    operands = [out, *(_apart_from(out, t) for t in tensors.values())]
-    strides = [layout.broadcast_strides(t, shape) for t in operands]
-    # Neighbouring work-items write neighbouring elements.
-    order = sorted(range(len(shape)), key=lambda d: -strides[0][d])
-    sizes, strides = layout.collapse(
-        [shape[d] for d in order], *([s[d] for d in order] for s in strides)
-    )
-    built = source_program(
-        _source(expression, tuple(tensors), tuple(numbers), compute, error is not None),
-        UNROLL="" if current().limits.is_cpu else '_Pragma("unroll")',
-        COMPUTE=compute,
-        **{f"T{i}": d for i, d in enumerate(dtypes)},
-    )
-    rest: list[Any] = [*numbers.values(), *([index_errors(error)] if error else [])]
-    for tensor, walk in zip(operands, strides, strict=True):
-        rest += (tensor, walk)
-    done = 0
-    if count >= _VECTOR_FROM and _fits_vectors(operands, sizes, strides):
-        done = count - count % 4
-        built.each("quads", done // 4, 0, done, len(sizes), sizes, *rest)
-    built.each("singles", count - done, done, count, len(sizes), sizes, *rest)
+    arguments: dict[str, Argument] = {"out": Operand("write", out, out.stride(), stored_as)}
+    for name, tensor in tensors.items():
+        tensor = _apart_from(out, tensor)
+        arguments[f"{name}_in"] = Operand("read", tensor, broadcast(tensor), stored_as)
+        arguments[name] = Temporary(f"{name}_in", compute)
+    body = f"out = {converted(converted(expression, compute), stored_as or out.dtype)};"
+    arguments |= numbers
+    helpers = functions_for(expression)
+    each(shape, body, compute=compute, checks=error, helpers=helpers, general=True, more=arguments)
+
+
+def functions_for(expression: str) -> str:
+    """The `helpers` of a loop whose statements use the functions of pointwise expressions."""
+    special = ["codegen/special.cl"] * ("special_" in expression)
+    return read_sources("codegen/pointwise.cl", *special)
 
 
 def _apart_from(out: Tensor, tensor: Tensor) -> Tensor:
     """The input, copied if one work-item could overwrite what another has yet to read."""
+    if not layout.may_overlap(out, tensor):
+        return tensor
     same_elements = (
         tensor.storage_offset() == out.storage_offset()
         and tensor.element_size() == out.element_size()
         and layout.broadcast_strides(tensor, out.shape) == list(out.stride())
     )
-    return tensor if same_elements or not layout.may_overlap(out, tensor) else tensor.clone()
-
-
-def _fits_vectors(operands: list[Tensor], sizes: list[int], strides: list[list[int]]) -> bool:
-    """Whether each four elements are, in every operand, one aligned vector or one element."""
-    return (len(sizes) == 1 or sizes[-1] % 4 == 0) and all(
-        walk[-1] == 0 or (walk[-1] == 1 and aligned(t) and all(s % 4 == 0 for s in walk[:-1]))
-        for t, walk in zip(operands, strides, strict=True)
-    )
-
-
-def with_precision(source: str, compute: torch.dtype) -> str:
-    """Makes decimal literals float, so that they do not drag float arithmetic into double."""
-    return source if compute is torch.float64 else _DECIMAL.sub(r"\1f", source)
-
-
-@functools.cache
-def _source(
-    expression: str,
-    tensors: tuple[str, ...],
-    numbers: tuple[str, ...],
-    compute: torch.dtype,
-    checks: bool,
-) -> str:
-    inputs = range(1, len(tensors) + 1)
-    operands = range(len(tensors) + 1)
-    fixed = [f"C {name}" for name in numbers] + ["ERRORS"] * checks
-    passed = [*numbers] + ["error_flag_, error_code_"] * checks
-    parameters = ", ".join(
-        ["int first_", "int end_", "int rank_", "dims_t sizes_", *fixed]
-        + [f"{'IN' if k else 'OUT'}(T{k}, p{k}_), dims_t walk{k}_" for k in operands]
-    )
-
-    def step(coordinate: str, dimension: str) -> str:
-        return " ".join(f"at{k}_ += {coordinate} * walk{k}_.v[{dimension}];" for k in operands)
-
-    def locate(width: int) -> str:
-        return f"""
-    uint rest_ = first_ + get_global_id(0) * {width};
-    if (rest_ >= end_) return;
-    int {", ".join(f"at{k}_ = 0, inner{k}_ = walk{k}_.v[0]" for k in operands)};
-    UNROLL for (int d_ = MAX_RANK - 1; d_ > 0; d_--) {{
-        if (d_ >= rank_) continue;
-        uint next_ = rest_ / (uint)sizes_.v[d_], here_ = rest_ - next_ * sizes_.v[d_];
-        {step("here_", "d_")}
-        if (d_ == rank_ - 1) {{ {" ".join(f"inner{k}_ = walk{k}_.v[d_];" for k in operands)} }}
-        rest_ = next_;
-    }}
-    {step("rest_", "0")}"""
-
-    def apply(value: str) -> str:
-        values = [f"TO_C({value.format(k=k)})" for k in inputs]
-        return f"apply_({', '.join(values + passed)})"
-
-    loads = "".join(
-        f"\n    T{k}_C4 v{k}_ = inner{k}_ ? T{k}_LOAD4(p{k}_, at{k}_)"
-        f" : (T{k}_C4)(T{k}_LOAD(p{k}_, at{k}_));"
-        for k in inputs
-    )
-    lanes = ", ".join(apply(f"v{{k}}_.{lane}") for lane in "xyzw")
-    files = (
-        ("codegen/pointwise.cl", "codegen/special.cl")
-        if "special_" in expression
-        else "codegen/pointwise.cl"
-    )
-    source = f"""{read_sources(files)}
-static inline T0_C apply_({", ".join([f"C {name}" for name in tensors] + fixed) or "void"}) {{
-    return TO_RESULT({expression});
-}}
-__kernel void singles({parameters}) {{{locate(1)}
-    T0_STORE(p0_, at0_, {apply("T{k}_LOAD(p{k}_, at{k}_)")});
-}}
-__kernel void quads({parameters}) {{{locate(4)}{loads}
-    T0_C4 result_ = (T0_C4)({lanes});
-    T0_STORE4(p0_, at0_, result_);
-}}
-"""
-    return with_precision(source, compute)
+    return tensor if same_elements else tensor.clone()

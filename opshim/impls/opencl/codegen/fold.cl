@@ -1,4 +1,4 @@
-// The skeleton of every reduction; _fold.py fills it in.
+// The skeleton of every reduction; folds.py fills it in.
 //
 // A row is the set of points that reduce to one result. A work-group takes one chunk of a few
 // rows, and `lanes` work-items share each row. Either neighbouring lanes or neighbouring rows sit
@@ -6,6 +6,7 @@
 $declarations
 
 __kernel void fold($parameters, OUT(long, partials), Layout layout) {
+    SEEK(partials);
     $shared
     const int item = get_local_id(0);
     const int lanes = GROUP == 1 ? 1 : layout.lanes;

@@ -1,17 +1,15 @@
-"""The generator for reductions, and for row operations that reduce and then rewrite the row."""
+"""Loops that reduce, and row operations that reduce and then rewrite the row."""
 
 import functools
-import re
 from collections.abc import Mapping, Sequence
-from string import Template
 from typing import NamedTuple
 
 import torch
 
 from opshim.impls.opencl.codegen import statements as code
-from opshim.impls.opencl.codegen.operands import Argument, Bound, Slot, Space, is_large, pack
-from opshim.impls.opencl.runtime.api import empty, limits, source_program
-from opshim.impls.opencl.runtime.programs import read_sources
+from opshim.impls.opencl.codegen.operands import Argument, Bound, Space, is_large
+from opshim.impls.opencl.runtime.api import empty, limits
+from opshim.impls.opencl.runtime.programs import fill_in
 
 _WHOLE, _WRITE_PARTIALS, _MERGE_PARTIALS = range(3)
 # Values are summed in blocks of this many, so that rounding error grows slowly along a long row.
@@ -39,6 +37,19 @@ def sums(then: str = "", **terms: str) -> Pass:
     )
 
 
+class _Tiling(NamedTuple):
+    """How rows are shared out. fold.cl explains the words."""
+
+    rows: int
+    points: int
+    span: int
+    tiles: int
+    lanes: int
+    slots: int
+    lane_shift: int
+    slot_shift: int
+
+
 def group_size() -> int:
     """Barriers are slow to compile and to run on a CPU, where one work-item takes a whole row."""
     return 1 if limits().is_cpu else 1 << (limits().group.bit_length() - 1)
@@ -59,14 +70,16 @@ def fold(
     apply: str = "",
     compute: torch.dtype,
     checks: str | None = None,
+    helpers: str = "",
 ) -> None:
     """Reduce `dims` of the index space `shape`.
 
     `inner` operands vary along a row; the first of them decides the order of traversal. `outer`
     operands have one value for a row (so size 1 in `dims`). After the passes, `apply` runs at
     each point and may set `inner` results, and `finish` runs once a row and sets `outer` ones.
+    A `Temporary` is computed wherever it is named, so a chain of them can feed a pass.
     """
-    bound = Bound(shape, {**inner, **outer})
+    bound = Bound(shape, {**inner, **outer}, compute, checks, helpers)
     varying = [name for name in inner if name in bound.operands]
     kept = Space(
         bound, [d for d in range(len(shape)) if d not in dims], list(bound.operands), varying[0]
@@ -88,22 +101,15 @@ def fold(
     # A work-item that takes more points spends less of its time at barriers.
     share = 16 // along.width if large and rows >= 16 * limits().compute_units else 4
     first = _tiling(group, rows, along.points, columns, splits, share)
-    steps = -(-along.points // first["lanes"])
+    steps = -(-along.points // first.lanes)
     held = max(_ceil_pow2(steps), 4) if large and not splits else 0
-    fields = {**first, **kept.fields("row"), **along.fields("at")}
-    fields.update((f"int_{name}", value) for name, value in bound.ints.items())
-    slots = bound.slots(along)
     text = _source(
         _Variant(
             passes,
             apply,
             finish,
-            tuple(slot for slot in slots if slot.name in inner),
-            tuple(slot for slot in slots if slot.name not in inner),
-            tuple(fields),
-            tuple(bound.ints),
-            tuple(bound.reals),
-            checks is not None,
+            bound.scope(along),
+            len(varying),
             len(kept.sizes),
             len(along.sizes),
             along.width,
@@ -111,16 +117,18 @@ def fold(
             (4 if along.width > 1 else 8) if large and group > 1 else 1,
         )
     )
-    program = source_program(text, ACC=compute, GROUP=group, SPLITS=int(splits), **bound.defines())
-    arguments = bound.launch_arguments(compute, checks)
-
-    chunks = max(-(-along.points // first["span"]), 1)
+    program = bound.program(text, GROUP=group, SPLITS=int(splits))
+    chunks = max(-(-along.points // first.span), 1)
     partials = empty((chunks, rows, len(passes[0].fields)), torch.int64) if chunks > 1 else None
-    fields["stage"] = _WRITE_PARTIALS if chunks > 1 else _WHOLE
-    program.launch("fold", first["tiles"] * chunks, group, *arguments, partials, pack(fields))
+    spaces = kept.values() + along.values()
+
+    def launch(stage: int, tiling: _Tiling, pieces: int) -> None:
+        layout = bound.layout(stage, *tiling, *spaces)
+        program.launch("fold", tiling.tiles * pieces, group, *bound.arguments, partials, layout)
+
+    launch(_WRITE_PARTIALS if chunks > 1 else _WHOLE, first, chunks)
     if chunks > 1:
-        fields.update(_tiling(group, rows, chunks, rows >= 512, False), stage=_MERGE_PARTIALS)
-        program.launch("fold", fields["tiles"], group, *arguments, partials, pack(fields))
+        launch(_MERGE_PARTIALS, _tiling(group, rows, chunks, rows >= 512, False), 1)
 
 
 def _ceil_pow2(n: int) -> int:
@@ -129,7 +137,7 @@ def _ceil_pow2(n: int) -> int:
 
 def _tiling(
     group: int, rows: int, points: int, columns: bool, splits: bool, share: int = 4
-) -> dict[str, int]:
+) -> _Tiling:
     """Share `rows` rows of `points` points among work-groups and their work-items."""
     # Side by side, 32 rows fill whole memory transactions.
     most = max(group // min(_ceil_pow2(rows), 32), 1) if columns else group
@@ -141,29 +149,17 @@ def _tiling(
         # Too few rows to fill the device: cut them up, and merge the pieces in a second launch.
         chunks = min(limits().compute_units * 16 // tiles, points // (lanes * 16))
         chunks = max(chunks, -(-points // (lanes * _BLOCK * _BLOCK)))
-    return {
-        "stage": _WHOLE,
-        "rows": rows,
-        "points": points,
-        "span": max(-(-points // (chunks * lanes)), 1) * lanes,
-        "tiles": tiles,
-        "lanes": lanes,
-        "slots": slots,
-        "lane_shift": slots.bit_length() - 1 if columns else 0,
-        "slot_shift": 0 if columns else lanes.bit_length() - 1,
-    }
+    span = max(-(-points // (chunks * lanes)), 1) * lanes
+    shifts = (slots.bit_length() - 1, 0) if columns else (0, lanes.bit_length() - 1)
+    return _Tiling(rows, points, span, tiles, lanes, slots, *shifts)
 
 
 class _Variant(NamedTuple):
     passes: tuple[Pass, ...]
     apply: str
     finish: str
-    inner: tuple[Slot, ...]
-    outer: tuple[Slot, ...]
-    fields: tuple[str, ...]
-    ints: tuple[str, ...]
-    reals: tuple[str, ...]
-    checks: bool
+    scope: code.Scope
+    varying: int  # how many of the scope's operands, from the first on, vary along a row
     kept_rank: int
     rank: int
     width: int
@@ -171,9 +167,13 @@ class _Variant(NamedTuple):
     batch: int  # loads that a work-item has in flight
 
     @property
-    def resident(self) -> list[Slot]:
+    def inner(self) -> tuple[code.Slot, ...]:
+        return self.scope.slots[: self.varying]
+
+    @property
+    def resident(self) -> list[code.Slot]:
         """The operands that the passes read, where they stay in registers."""
-        words = set(re.findall(r"\w+", " ".join(one.step for one in self.passes)))
+        words = code.names_in(" ".join(one.step for one in self.passes))
         return [slot for slot in self.inner if self.held and slot.loaded and slot.name in words]
 
     def unrolled(self, turns: int, start: str, stop: str, statements: str) -> str:
@@ -226,21 +226,27 @@ def _pass_statements(n: int, one: Pass, variant: _Variant) -> str:
             {block}state{n} = merge{n}(state{n}, a);
         }}"""
     publish = " ".join(f"const {kind} {name} = state{n}.{name};" for kind, name, _ in one.fields)
-    return Template(read_sources("codegen/fold_pass.cl")).substitute(
-        n=n, accumulate=accumulate, publish=f"{publish}\n{one.then}"
+    return fill_in(
+        "codegen/fold_pass.cl", n=n, accumulate=accumulate, publish=f"{publish}\n{one.then}"
     )
 
 
 @functools.cache
 def _source(variant: _Variant) -> str:
-    slots, outer, passes = variant.inner + variant.outer, variant.outer, variant.passes
+    scope, slots = variant.scope, variant.scope.slots
+    passes = tuple(one._replace(step=scope.with_temporaries(one.step)) for one in variant.passes)
+    variant = variant._replace(passes=passes)
+    apply, finish = scope.with_temporaries(variant.apply), scope.with_temporaries(variant.finish)
+    outer = slots[variant.varying :]
+    fields = code.space_fields(slots, "row", variant.kept_rank)
+    fields += code.space_fields(variant.inner, "at", variant.rank)
     declarations = [
         f"enum {{ WRITE_PARTIALS = {_WRITE_PARTIALS}, MERGE_PARTIALS = {_MERGE_PARTIALS} }};",
-        code.declarations(slots, variant.fields),
+        scope.declarations(["stage", *_Tiling._fields, *fields]),
         *(_pass_functions(n, one) for n, one in enumerate(passes)),
     ]
     prologue = [
-        code.integers(variant.ints),
+        scope.prologue(),
         code.locate(slots, "row", variant.kept_rank, "row"),
         code.arrays(outer, 1),
         code.loads(outer, "row", 1),
@@ -251,12 +257,13 @@ def _source(variant: _Variant) -> str:
         first = f"turn * {variant.width}"
         load = code.loads(variant.resident, "at", variant.width, first)
         prologue.append(variant.unrolled(variant.held, "begin", "end", load))
-    return Template(read_sources("codegen/fold.cl")).substitute(
+    return fill_in(
+        "codegen/fold.cl",
         declarations="\n".join(declarations),
-        parameters=code.parameters(slots, variant.reals, variant.checks),
+        parameters=scope.parameters(),
         shared=" ".join(f"__local State{n} shared{n}[GROUP];" for n in range(len(passes))),
         prologue="\n".join(prologue),
         passes="\n".join(_pass_statements(n, one, variant) for n, one in enumerate(passes)),
-        apply=variant.sweep(variant.apply, "begin", "end", True) if variant.apply else "",
-        finish="\n".join([variant.finish, code.results(outer), code.stores(outer, "row", 1)]),
+        apply=variant.sweep(apply, "begin", "end", True) if apply else "",
+        finish="\n".join([finish, code.results(outer), code.stores(outer, "row", 1)]),
     )

@@ -1,6 +1,7 @@
-"""The generator for kernels that do independent work at each point of an index space.
+"""Loops that do independent work at each point of an index space.
 
-Gather, scatter, scan, sort, pooling and resampling are all a few statements given to `each`.
+Pointwise ops, gather, scatter, scan, sort, pooling and resampling are all a few statements given
+to `each`.
 """
 
 import functools
@@ -9,8 +10,12 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from opshim.impls.opencl.codegen import statements as code
-from opshim.impls.opencl.codegen.operands import Argument, Bound, Slot, Space, is_large, pack
-from opshim.impls.opencl.runtime.api import source_program
+from opshim.impls.opencl.codegen.operands import VECTOR, Argument, Bound, Space, is_large
+from opshim.impls.opencl.runtime.memory import MAX_RANK
+from opshim.impls.opencl.runtime.programs import fill_in
+
+# Below this many elements the launch costs more than the work, and one kernel less is compiled.
+_VECTOR_FROM = 1 << 14
 
 
 def each(
@@ -22,6 +27,7 @@ def each(
     checks: str | None = None,
     helpers: str = "",
     vectorize: bool = True,
+    general: bool = False,
     more: Mapping[str, Argument] | None = None,
     **arguments: Argument,
 ) -> None:
@@ -30,55 +36,59 @@ def each(
     `compute` gives the C type `C`, `checks` names the op for `CHECK_INDEX`, and `helpers` is C for
     file scope. A body that is long or loops gains nothing from `vectorize`. `more` holds further
     arguments, such as those whose names are computed.
+
+    A large problem gets a program of its own layout. A `general` program instead serves every size
+    and layout, and may read through one name the very elements that it writes through another.
     """
-    bound = Bound(shape, {**arguments, **(more or {})})
+    bound = Bound(shape, {**arguments, **(more or {})}, compute, checks, helpers)
     names = list(bound.operands)
     space = Space(bound, range(len(shape)), names, names[0])
     if not space.points:
         return
+    if general:
+        return _launch_general(bound, space, body)
     if not is_large(space.points):
         space.pad(5)
     elif vectorize:
         space.vectorize()
-    fields = {"points": space.points, **space.fields("at")}
-    fields.update((f"int_{name}", value) for name, value in bound.ints.items())
-    text = _source(
-        body,
-        helpers,
-        bound.slots(space),
-        tuple(fields),
-        tuple(bound.ints),
-        tuple(bound.reals),
-        checks is not None,
-        len(space.sizes),
-        space.width,
+    program = bound.program(_source(body, bound.scope(space), len(space.sizes), space.width))
+    program.each(
+        "each", space.points, *bound.arguments, bound.layout(space.points, *space.values())
     )
-    source_program(text, ACC=compute, **bound.defines()).each(
-        "each", space.points, *bound.launch_arguments(compute, checks), pack(fields)
-    )
+
+
+def _launch_general(bound: Bound, space: Space, body: str) -> None:
+    points, done = space.points, 0
+    if points >= _VECTOR_FROM and (len(space.sizes) == 1 or space.sizes[0] % VECTOR == 0):
+        accesses = (bound.access(name, space) for name in space.names)
+        done = 0 if "strided" in accesses else points - points % VECTOR
+    space.pad(MAX_RANK, keep_last=True)
+    program = bound.program(_source(body, bound.scope(), len(space.sizes), None))
+    values = space.values()
+    for name, width, first, end in (("vectors", VECTOR, 0, done), ("each", 1, done, points)):
+        if first < end:
+            layout = bound.layout(first, end, *values)
+            program.each(name, (end - first) // width, *bound.arguments, layout)
 
 
 @functools.cache
-def _source(
-    body: str,
-    helpers: str,
-    slots: tuple[Slot, ...],
-    fields: tuple[str, ...],
-    ints: tuple[str, ...],
-    reals: tuple[str, ...],
-    checks: bool,
-    rank: int,
-    width: int,
-) -> str:
-    return f"""{code.declarations(slots, fields)}
-{helpers}
-__kernel void each({code.parameters(slots, reals, checks)}, Layout layout) {{
-if (get_global_id(0) >= (size_t)layout.points) return;
-{code.integers(ints)}
-{code.locate(slots, "at", rank, "get_global_id(0)")}
-{code.arrays(slots, width)}
-{code.loads(slots, "at", width)}
-{code.for_vector(slots, "at", width, body)}
-{code.stores(slots, "at", width)}
-}}
-"""
+def _source(body: str, scope: code.Scope, rank: int, width: int | None) -> str:
+    """Without a width, the general program: a kernel for vectors, and one for what they leave."""
+    general = width is None
+    body, slots = scope.with_temporaries(body), scope.slots
+    fields = [*["first"] * general, "points", *code.space_fields(slots, "at", rank)]
+    parts = [scope.declarations(fields)]
+    for name, size in [("each", width)] if width else [("each", 1), ("vectors", VECTOR)]:
+        point = f"layout.first + get_global_id(0) * {size}" if general else "get_global_id(0)"
+        kernel = fill_in(
+            "codegen/each.cl",
+            name=name,
+            width=size,
+            parameters=scope.parameters(restrict=not general),
+            prologue=scope.prologue(),
+            point=point,
+            locate=code.locate(slots, "at", rank, point, skip=general),
+            visit=code.visit(slots, size, body),
+        )
+        parts.append(kernel)
+    return "\n".join(parts)

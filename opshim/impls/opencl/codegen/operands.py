@@ -1,6 +1,6 @@
-"""How the loop generators (`_each.py`, `_fold.py`) see their arguments.
+"""The named arguments of a loop (`each`, `fold`), and the index space that it walks.
 
-A generator runs a few C statements at each point of an index space. Every keyword it is given
+A loop runs a few C statements at each point of an index space. Every keyword it is given
 becomes a name in those statements:
 
     a tensor         its value at the point, broadcast
@@ -8,7 +8,8 @@ becomes a name in those statements:
     source, target   `name_get(i)` and `name_set(i, value)`, `i` elements away from the point
     ramp             an int: a linear function of the coordinates
     int or bool      an int
-    float            a value of the arithmetic type `C`
+    float            a value of the arithmetic type `C`, which may also come as its bytes
+    Temporary        an expression of other names, earlier temporaries among them
 
 Sizes and strides travel in one struct, so the source depends on dtypes and roles but on no shape.
 """
@@ -21,8 +22,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opshim.impls.opencl.codegen.statements import Scope, Slot, Temporary
 from opshim.impls.opencl.runtime.api import Declined, aligned, index_errors, limits, scalar
 from opshim.impls.opencl.runtime.memory import MAX_ELEMENTS
+from opshim.impls.opencl.runtime.programs import Program, source_program
+from opshim.impls.opencl.runtime.recording import Varying
 
 VECTOR = 4
 # From this many points on, a program specialised to the layout repays its compilation.
@@ -34,9 +38,10 @@ class Operand(NamedTuple):
     role: str
     tensor: Tensor | None
     strides: Sequence[int] | None = None  # None: broadcast the tensor's own
+    dtype: torch.dtype | None = None  # to take the tensor's bits as this dtype
 
 
-Argument = Tensor | Operand | int | float
+Argument = Tensor | Operand | Temporary | int | float | bytes | Varying
 
 
 def write(tensor: Tensor) -> Operand:
@@ -67,7 +72,7 @@ def coordinate(dim: int, rank: int) -> Operand:
 
 def across(tensor: Tensor, dim: int) -> list[int]:
     """The strides that lead to the start of the point's line along `dim`."""
-    return [0 if d == dim % tensor.dim() else s for d, s in enumerate(broadcast(tensor))]
+    return [0 if d == dim else s for d, s in enumerate(broadcast(tensor))]
 
 
 def broadcast(tensor: Tensor) -> list[int]:
@@ -78,42 +83,42 @@ def is_large(points: int) -> bool:
     return points >= (_LARGE_ON_A_CPU if limits().is_cpu else LARGE_ON_A_GPU)
 
 
-class Slot(NamedTuple):
-    """What the generated source knows of an operand."""
-
-    name: str
-    role: str
-    access: str = "strided"  # along a vector: "packed", "constant" or "strided"
-
-    @property
-    def loaded(self) -> bool:
-        return self.role in ("read", "update")
-
-    @property
-    def stored(self) -> bool:
-        return self.role in ("write", "update")
-
-
 class Bound:
-    """The arguments of one launch, sorted into operands, ints and reals."""
+    """The arguments of one launch, sorted by kind."""
 
-    def __init__(self, shape: Sequence[int], arguments: Mapping[str, Argument]) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        arguments: Mapping[str, Argument],
+        compute: torch.dtype,
+        checks: str | None,
+        helpers: str,
+    ) -> None:
         self.shape = shape
         self.operands: dict[str, Operand] = {}
         self.strides: dict[str, Sequence[int]] = {}
-        self.ints: dict[str, int] = {}
-        self.reals: dict[str, float] = {}
+        self._ints: dict[str, int] = {}
+        self._defines = {"ACC": compute}
+        tensors, reals, temporaries = [], {}, []
         for name, value in arguments.items():
-            if isinstance(value, float):
-                self.reals[name] = value
+            if isinstance(value, Temporary):
+                temporaries.append((name, value))
             elif isinstance(value, int):
                 if not -(2**31) <= value < 2**31:
                     raise Declined(f"the OpenCL kernel expects {name} to fit 32 bits")
-                self.ints[name] = value
-            else:
-                operand = Operand("read", value) if isinstance(value, Tensor) else value
+                self._ints[name] = value
+            elif isinstance(value, (Operand, Tensor)):
+                operand = value if isinstance(value, Operand) else Operand("read", value)
                 self.operands[name] = operand
                 self.strides[name] = self._strides(operand)
+                if operand.tensor is not None:
+                    tensors.append(operand.tensor)
+                    self._defines[f"T_{name}"] = operand.dtype or operand.tensor.dtype
+            else:
+                reals[name] = scalar(value, compute) if isinstance(value, float) else value
+        self._names = tuple(self._ints), tuple(reals), tuple(temporaries), bool(checks), helpers
+        #: In the order of `Scope.parameters`.
+        self.arguments = [*tensors, *reals.values(), *([index_errors(checks)] if checks else [])]
 
     def _strides(self, operand: Operand) -> list[int]:
         strides = operand.strides
@@ -129,31 +134,34 @@ class Bound:
             strides = broadcast(operand.tensor)
         return [0] * (len(self.shape) - len(strides)) + list(strides)
 
-    def slots(self, space: "Space") -> tuple[Slot, ...]:
-        return tuple(
-            Slot(name, operand.role, self._access(name, space))
-            for name, operand in self.operands.items()
-        )
+    def scope(self, space: "Space | None" = None) -> Scope:
+        """The names, for a program that is specialised to `space`, or else a general one."""
+        accesses = dict.fromkeys(self.operands, "strided" if space else "either")
+        if space and space.width > 1:
+            accesses.update((name, self.access(name, space)) for name in space.names)
+        slots = [Slot(name, o.role, accesses[name]) for name, o in self.operands.items()]
+        return Scope(tuple(slots), *self._names)
 
-    def _access(self, name: str, space: "Space") -> str:
-        tensor = self.operands[name].tensor
-        if space.width == 1 or tensor is None or name not in space.steps:
+    def access(self, name: str, space: "Space") -> str:
+        """How the operand's elements lie along a vector of the innermost dimension."""
+        tensor, step = self.operands[name].tensor, space.steps[name]
+        if tensor is None or step not in (0, 1):
             return "strided"
-        step = space.steps[name]
-        uneven = [s for n, s in zip(self.shape, self.strides[name], strict=True) if n > 1 and s % 4]
+        if not step:
+            return "constant"
         # Dimensions that were merged into the vector's own may have any stride; no other may.
-        if step == 1 and aligned(tensor) and len(uneven) <= space.uneven_inner(name):
-            return "packed"
-        return "constant" if step == 0 else "strided"
+        for d, stride in enumerate(self.strides[name]):
+            if stride % VECTOR and self.shape[d] > 1 and d not in space.innermost:
+                return "strided"
+        return "packed" if aligned(tensor) else "strided"
 
-    def defines(self) -> dict[str, torch.dtype]:
-        return {f"T_{n}": o.tensor.dtype for n, o in self.operands.items() if o.tensor is not None}
+    def program(self, source: str, **defines: Any) -> Program:
+        return source_program(source, **self._defines, **defines)
 
-    def launch_arguments(self, compute: torch.dtype, checks: str | None) -> list[Any]:
-        """In the order of `parameters`."""
-        tensors = [o.tensor for o in self.operands.values() if o.tensor is not None]
-        reals = [scalar(value, compute) for value in self.reals.values()]
-        return tensors + reals + ([index_errors(checks)] if checks else [])
+    def layout(self, *fields: int) -> bytes:
+        """The struct of `Scope.declarations`."""
+        values = [value & 0xFFFFFFFF for value in (*fields, *self._ints.values())]
+        return struct.pack(f"{len(values)}I", *values)
 
 
 class Space:
@@ -169,7 +177,7 @@ class Space:
         self.width = 1
         self.sizes: list[int] = []
         self.strides: list[list[int]] = []
-        self._inner: list[list[int]] = []
+        self.innermost: list[int] = []  # the dimensions that were merged into the first
         # Walk the leading operand in memory order, so that neighbouring work-items coalesce.
         lead = bound.strides[leader]
         for d in sorted(dims, key=lambda d: (lead[d] or MAX_ELEMENTS, -d)):
@@ -182,19 +190,17 @@ class Space:
                 self.sizes.append(bound.shape[d])
                 self.strides.append(strides)
             if len(self.sizes) == 1:
-                self._inner.append(strides)
+                self.innermost.append(d)
         self.lead_step = (self.strides and self.strides[0][names.index(leader)]) or MAX_ELEMENTS
         self.pad(1)
         self.steps = dict(zip(names, self.strides[0], strict=True))
 
-    def uneven_inner(self, name: str) -> int:
-        return sum(strides[self.names.index(name)] % VECTOR != 0 for strides in self._inner)
-
-    def pad(self, multiple: int) -> None:
-        """Add dimensions of size 1, so that small problems of any rank share a program."""
-        while not self.sizes or len(self.sizes) % multiple:
-            self.sizes.append(1)
-            self.strides.append([0] * len(self.names))
+    def pad(self, multiple: int, keep_last: bool = False) -> None:
+        """Add dimensions of size 1, so that problems of any rank share a program."""
+        extra = -len(self.sizes) % multiple if self.sizes else multiple
+        at = len(self.sizes) - keep_last
+        self.sizes[at:at] = [1] * extra
+        self.strides[at:at] = [[0] * len(self.names)] * extra
 
     def vectorize(self) -> None:
         if self.sizes[0] % VECTOR == 0:
@@ -203,18 +209,11 @@ class Space:
             self.sizes[0] //= VECTOR
             self.strides[0] = [stride * VECTOR for stride in self.strides[0]]
 
-    def fields(self, prefix: str) -> dict[str, int]:
-        fields = {f"{prefix}_{name}_step": step for name, step in self.steps.items()}
-        for d, (size, strides) in enumerate(zip(self.sizes, self.strides, strict=True)):
+    def values(self) -> list[int]:
+        """The numbers that `space_fields` names."""
+        values = list(self.steps.values())
+        for size, strides in zip(self.sizes, self.strides, strict=True):
             # Division by an invariant integer, after Granlund and Montgomery.
             shift = (size - 1).bit_length()
-            fields[f"{prefix}{d}_magic"] = (((1 << shift) - size) << 32) // size + 1
-            fields[f"{prefix}{d}_shift"] = shift
-            fields[f"{prefix}{d}_size"] = size
-            for name, stride in zip(self.names, strides, strict=True):
-                fields[f"{prefix}{d}_by_{name}"] = stride
-        return fields
-
-
-def pack(fields: Mapping[str, int]) -> bytes:
-    return struct.pack(f"{len(fields)}I", *(value & 0xFFFFFFFF for value in fields.values()))
+            values += ((((1 << shift) - size) << 32) // size + 1, shift, size, *strides)
+        return values

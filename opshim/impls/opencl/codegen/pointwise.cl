@@ -1,23 +1,11 @@
 // Functions for pointwise expressions, on the arithmetic type C.
-// Decimal literals are given C's precision before this is compiled.
 
-#define C COMPUTE_C
-
-#if COMPUTE_IS_BOOL
-#define TO_C(v) ((v) != 0)
+// A decimal literal in C's precision. A bare one would drag float arithmetic into double.
+// One that a float holds exactly, such as 0.5f, needs no macro.
+#if ACC_IS_FLOAT && ACC_SIZE == 8
+#define LIT(decimal) decimal
 #else
-#define TO_C(v) ((C)(v))
-#endif
-
-#if T0_IS_BOOL
-#define TO_RESULT(v) ((v) != 0)
-#elif COMPUTE_IS_FLOAT && !T0_IS_FLOAT
-// Through long, so that -1.0 wraps around to 255 in a uchar as it does on the CPU.
-#define TO_RESULT(v) ((T0_C)(long)(v))
-#elif COMPUTE_IS_BOOL
-#define TO_RESULT(v) ((T0_C)((v) != 0))
-#else
-#define TO_RESULT(v) ((T0_C)(C)(v))
+#define LIT(decimal) decimal##f
 #endif
 
 // Unlike fmax and fmin, these pass NaN on.
@@ -25,13 +13,13 @@ static inline C maximum(C a, C b) { return a > b || IS_NAN(a) ? a : b; }
 static inline C minimum(C a, C b) { return a < b || IS_NAN(a) ? a : b; }
 static inline C signum(C a) { return (a > 0) - (a < 0); }
 
-#if COMPUTE_IS_FLOAT
+#if ACC_IS_FLOAT
 
-#define PI 3.14159265358979323846
+#define PI LIT(3.14159265358979323846)
 
 // PoCL's stops one step short of 1, and slopes multiply what is missing by large numbers.
 static inline C saturated_tanh(C a) {
-    return fabs(a) > (sizeof(C) == 4 ? 9.1 : 19.1) ? copysign((C)1, a) : tanh(a);
+    return fabs(a) > (sizeof(C) == 4 ? LIT(9.1) : LIT(19.1)) ? copysign((C)1, a) : tanh(a);
 }
 #undef tanh
 #define tanh saturated_tanh
@@ -39,7 +27,7 @@ static inline C saturated_tanh(C a) {
 static inline C sigmoid(C a) { return 1 / (1 + exp(-a)); }
 
 static inline C interpolate(C a, C b, C weight) {
-    return fabs(weight) < 0.5 ? a + weight * (b - a) : b - (b - a) * (1 - weight);
+    return fabs(weight) < 0.5f ? a + weight * (b - a) : b - (b - a) * (1 - weight);
 }
 
 static inline C floor_remainder(C a, C b) {
@@ -54,18 +42,22 @@ static inline C floor_quotient(C a, C b) {
     if (r != 0 && (r < 0) != (b < 0)) q -= 1;
     if (q == 0) return copysign((C)0, a / b);
     C whole = floor(q);
-    return q - whole > 0.5 ? whole + 1 : whole;
+    return q - whole > 0.5f ? whole + 1 : whole;
 }
 
-static inline C gelu_tanh_inner(C a) { return 0.7978845608028654 * (a + 0.044715 * a * a * a); }
+static inline C gelu_tanh_inner(C a) {
+    return LIT(0.7978845608028654) * (a + LIT(0.044715) * a * a * a);
+}
 
 static inline C gelu_tanh_slope(C a) {
     C t = tanh(gelu_tanh_inner(a));
-    return 0.5 * (1 + t) + 0.5 * a * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * a * a);
+    return 0.5f * (1 + t)
+        + 0.5f * a * (1 - t * t) * LIT(0.7978845608028654) * (1 + LIT(0.134145) * a * a);
 }
 
 static inline C gelu_slope(C a) {
-    return 0.5 * (1 + erf(a * 0.7071067811865476)) + a * 0.3989422804014327 * exp(-0.5 * a * a);
+    return 0.5f * (1 + erf(a * LIT(0.7071067811865476)))
+        + a * LIT(0.3989422804014327) * exp(-0.5f * a * a);
 }
 
 static inline C mish_slope(C a) {
@@ -77,11 +69,11 @@ static inline C mish_slope(C a) {
 static inline C erfinv(C y) {
     C size = fabs(y);
     if (!(size < 1)) return size == 1 ? copysign((C)INFINITY, y) : NAN;
-    C l = log((1 - size) * (1 + size)), h = 4.330746750799873 + 0.5 * l;
-    C x = size < 0.5 ? 0.886226925452758 * size : sqrt(sqrt(h * h - l / 0.147) - h);
+    C l = log((1 - size) * (1 + size)), h = LIT(4.330746750799873) + 0.5f * l;
+    C x = size < 0.5f ? LIT(0.886226925452758) * size : sqrt(sqrt(h * h - l / LIT(0.147)) - h);
     for (int i = 0; i < 3; i++) {
-        C miss = size < 0.5 ? erf(x) - size : (1 - size) - erfc(x);
-        x -= miss / (1.1283791670955126 * exp(-x * x) + x * miss);
+        C miss = size < 0.5f ? erf(x) - size : (1 - size) - erfc(x);
+        x -= miss / (LIT(1.1283791670955126) * exp(-x * x) + x * miss);
     }
     return copysign(x, y);
 }
@@ -97,14 +89,14 @@ static inline C digamma(C x) {
     }
     for (; x < 10; x += 1) sum -= 1 / x;
     C z = 1 / (x * x);
-    C series = 1 / 240.0 - z * (1 / 132.0 - z * (691 / 32760.0 - z / 12));
-    series = z * (1 / 12.0 - z * (1 / 120.0 - z * (1 / 252.0 - z * series)));
-    return sum + log(x) - 0.5 / x - series;
+    C series = 1 / LIT(240.0) - z * (1 / LIT(132.0) - z * (691 / LIT(32760.0) - z / 12));
+    series = z * (1 / LIT(12.0) - z * (1 / LIT(120.0) - z * (1 / LIT(252.0) - z * series)));
+    return sum + log(x) - 0.5f / x - series;
 }
 
 static inline C trigamma(C x) {
     C sum = 0, side = 1;
-    if (x < 0.5) {
+    if (x < 0.5f) {
         C s = sin(PI * x);
         sum = -PI * PI / (s * s);
         side = -1;
@@ -112,8 +104,9 @@ static inline C trigamma(C x) {
     }
     for (; x < 10; x += 1) sum += 1 / (x * x);
     C z = 1 / (x * x);
-    C series = 1 / 6.0 - z * (1 / 30.0 - z * (1 / 42.0 - z * (1 / 30.0 - z * (5 / 66.0))));
-    return side * (sum + (1 + 0.5 / x + z * series) / x);
+    C series = 1 / LIT(6.0) - z * (1 / LIT(30.0) - z * (1 / LIT(42.0)
+        - z * (1 / LIT(30.0) - z * (5 / LIT(66.0)))));
+    return side * (sum + (1 + 0.5f / x + z * series) / x);
 }
 
 #else

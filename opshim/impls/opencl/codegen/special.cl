@@ -31,26 +31,27 @@ static inline C special_erfcx(C x) {
     C term = 1, sum = 0;
     for (int k = 1; k <= 16; k++) {
         sum += term;
-        term *= (0.5 - k) / square;
+        term *= (0.5f - k) / square;
     }
-    return sum * 0.5641895835477563 / x;
+    return sum * LIT(0.5641895835477563) / x;
 }
 
 static inline C special_log_ndtr(C x) {
-    C t = x * 0.7071067811865476;
+    C t = x * LIT(0.7071067811865476);
     return x < -1 ? log(special_erfcx(-t) / 2) - t * t : log1p(-erfc(t) / 2);
 }
 
 // In the tails 2p - 1 would lose p's digits, so there Newton's method inverts the logarithm.
 static inline C special_ndtri(C p) {
     C tail = minimum(p, 1 - p);
-    if (!(tail > 0 && tail < 0.1)) return p < 0 ? NAN : 1.4142135623730951 * erfinv(2 * p - 1);
+    if (!(tail > 0 && tail < LIT(0.1)))
+        return p < 0 ? NAN : LIT(1.4142135623730951) * erfinv(2 * p - 1);
     C x = -sqrt(-2 * log(tail));
     for (int i = 0; i < 6; i++) {
-        C run = 1.2533141373155003 * special_erfcx(-x * 0.7071067811865476);
+        C run = LIT(1.2533141373155003) * special_erfcx(-x * LIT(0.7071067811865476));
         x -= (special_log_ndtr(x) - log(tail)) * run;
     }
-    return p < 0.5 ? x : -x;
+    return p < 0.5f ? x : -x;
 }
 
 // Hurwitz's zeta: the first terms as they are, and the rest by Euler and Maclaurin's formula.
@@ -64,8 +65,9 @@ static inline C special_zeta(C x, C q) {
     sum += power * a / (x - 1) + power / 2;
     if (power == 0 && sum != 0) return sum;
     // Each factorial of 2k over the Bernoulli number of 2k.
-    const C divisors[] = {12.0, -720.0, 30240.0, -1209600.0, 47900160.0, -1892437580.3183792,
-                          74724249600.0, -2950130727918.164};
+    const C divisors[] = {LIT(12.0), -LIT(720.0), LIT(30240.0), -LIT(1209600.0),
+                          LIT(47900160.0), -LIT(1892437580.3183792), LIT(74724249600.0),
+                          -LIT(2950130727918.164)};
     for (int k = 0; k < 8; k++) {
         sum += term / divisors[k];
         term *= (x + 2 * k + 1) / a * ((x + 2 * k + 2) / a);

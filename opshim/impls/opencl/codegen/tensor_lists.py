@@ -1,4 +1,4 @@
-"""The generator for work on lists of tensors: one launch covers as many as its arguments can hold.
+"""Loops over lists of tensors: one launch covers as many as its arguments can hold.
 
 OpenCL 1.2 has no table of pointers, so each tensor is an argument of its own. A work-group finds
 its tensor by its number, and covers one chunk of it.
@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim.impls.opencl.codegen.elementwise import with_precision
-from opshim.impls.opencl.runtime import layout
+from opshim._torch.strides import is_dense
+from opshim.impls.opencl.codegen import statements as code
 from opshim.impls.opencl.runtime.context import current
 from opshim.impls.opencl.runtime.dtypes import c_type, scalar
 from opshim.impls.opencl.runtime.memory import block_of, check_size
-from opshim.impls.opencl.runtime.programs import Whole, read_sources, source_program
+from opshim.impls.opencl.runtime.programs import Whole, fill_in, read_sources, source_program
 from opshim.impls.opencl.runtime.recording import Varying
 
 _QUADS = 4  # for each work-item
@@ -75,7 +75,7 @@ def alike(lists: Sequence[Sequence[Tensor]]) -> bool:
     dtype = lists[0][0].dtype
     for row in zip(*lists, strict=True):
         first = row[0]
-        if not first.is_contiguous() and not layout.is_dense(first):
+        if not first.is_contiguous() and not is_dense(first):
             return False
         for t in row:
             if t.is_cpu or t.dtype != dtype or t.shape != first.shape:
@@ -128,10 +128,10 @@ def run(
     if len(lists[0]) <= _FEW or limits.is_cpu:
         slots = min(slots, _FEW)
     built = source_program(
-        _source(job, slots, dtype),
-        COMPUTE=dtype,
-        T0=dtype,
+        _source(job, slots),
+        ACC=dtype,
         GROUP=limits.group,
+        **{f"T_{name}": dtype for name in job.lists},
         **{f"S_{name}": t.dtype for name, t in zip(job.shared, shared, strict=True)},
     )
     for t in (t for each in lists for t in each):
@@ -166,60 +166,45 @@ def _choose(job: Job, first: int, end: int) -> str:
             f"else {{ {_choose(job, middle, end)} }}"
         )
     taken = [f"row_ = table_.row[{first}];"]
-    taken += [f"{name}_data = {name}_{first};" for name in job.lists + job.singles]
+    taken += [f"{name}_data = {name}_{first}_;" for name in job.lists + job.singles]
     taken += [f"{name} = numbers_.row[{first}][{k}];" for k, name in enumerate(job.numbers)]
     return " ".join(taken)
 
 
 @functools.cache
-def _source(job: Job, slots: int, dtype: torch.dtype) -> str:
-    types = dict.fromkeys(job.lists, "T0") | dict.fromkeys(job.singles, "float")
-    loaded, stored = job.read + job.updated, job.updated + job.written
+def _source(job: Job, rows: int) -> str:
+    types = dict.fromkeys(job.lists, "ACC") | dict.fromkeys(job.singles, "float")
+    roles = {"read": job.read, "update": job.updated, "write": job.written}
+    slots = [code.Slot(name, role, "packed") for role, names in roles.items() for name in names]
     parameters = [
         "int done_, table_t table_",
         *["numbers_t numbers_"] * bool(job.numbers),
         *(f"OUT(S_{name}, {name})" for name in job.shared),
-        *(f"__global {c}* {name}_{s}" for s in range(slots) for name, c in types.items()),
+        *(f"__global {c}* {name}_{r}_" for r in range(rows) for name, c in types.items()),
     ]
-
-    def for_all(names: Iterable[str], text: str) -> str:
-        return " ".join(text.replace("@", name) for name in names)
-
-    lanes = "\n".join(
-        f"{{ const int i = at_ + {k}; {for_all(loaded, f'C @ = @_4.s{k};')} "
-        f"{for_all(job.written, 'C @;')} {job.body} {for_all(stored, f'@_4.s{k} = @;')} }}"
-        for k in range(4)
+    prologue = [
+        *(f"SEEK({name});" for name in job.shared),
+        *(f"__global {c}* {name}_data;" for name, c in types.items()),
+        *(f"C {name};" for name in job.numbers),
+        _choose(job, 0, rows),
+        *(f"{name}_data += row_.{name};" for name in types),
+        *(f"const C {name} = *{name}_data;" for name in job.singles),
+        *(f"const int {name} = row_.{name};" for name in job.ints),
+        job.before,
+    ]
+    locate = "".join(f"const int {name}_at = at_;" for name in job.lists)
+    body = f"const int i = at_ + part;\n{job.body}"
+    kernel = fill_in(
+        "codegen/tensor_lists.cl",
+        members=", ".join(["first", "count", *types, *job.ints]),
+        rows=rows,
+        numbers=len(job.numbers) or 1,
+        parameters=", ".join(parameters),
+        prologue="\n".join(prologue),
+        offsets=" | ".join(f"row_.{name}" for name in job.lists),
+        quads=_QUADS,
+        vector=locate + code.visit(slots, 4, body),
+        single=locate + code.visit(slots, 1, body),
+        after=job.after,
     )
-    source = f"""{read_sources("codegen/pointwise.cl")}
-typedef struct {{ int first, count{for_all([*types, *job.ints], ", @")}; }} row_t;
-typedef struct {{ row_t row[{slots}]; }} table_t;
-typedef struct {{ C row[{slots}][{len(job.numbers) or 1}]; }} numbers_t;
-__kernel void batch({", ".join(parameters)}) {{
-    const int group_ = get_group_id(0), chunk = done_ + group_;
-    row_t row_;
-    {" ".join(f"__global {c}* {name}_data;" for name, c in types.items())}
-    {for_all(job.numbers, "C @;")}
-    {_choose(job, 0, slots)}
-    {for_all(types, "@_data += row_.@;")}
-    {for_all(job.singles, "const C @ = *@_data;")}
-    {for_all(job.ints, "const int @ = row_.@;")}
-    {job.before}
-    const bool aligned_ = (0{for_all(job.lists, " | row_.@")}) % 4 == 0;
-    const int first_ = (group_ - row_.first) * (GROUP * 4 * {_QUADS});
-    const int end_ = min(row_.count, first_ + GROUP * 4 * {_QUADS});
-    const int whole_ = aligned_ ? end_ & ~3 : first_;
-    for (int at_ = first_ + 4 * get_local_id(0); at_ < whole_; at_ += 4 * GROUP) {{
-        {for_all(loaded, "T0_C4 @_4 = T0_LOAD4(@_data, at_);")}
-        {for_all(job.written, "T0_C4 @_4;")}
-        {lanes}
-        {for_all(stored, "T0_STORE4(@_data, at_, @_4);")}
-    }}
-    for (int i = whole_ + get_local_id(0); i < end_; i += GROUP) {{
-        {for_all(loaded, "C @ = T0_LOAD(@_data, i);")} {for_all(job.written, "C @;")}
-        {job.body}
-        {for_all(stored, "T0_STORE(@_data, i, @);")}
-    }}
-    {job.after}
-}}
-"""
-    return with_precision(source, dtype)
+    return f"typedef ACC_C C;\n{read_sources('codegen/pointwise.cl')}\n{kernel}"

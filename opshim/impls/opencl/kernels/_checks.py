@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opshim._torch.strides import is_dense
 from opshim.impls.opencl.runtime.api import Declined, empty, on_host
-from opshim.impls.opencl.runtime.layout import check_writable, is_dense, may_overlap
+from opshim.impls.opencl.runtime.layout import check_writable, may_overlap
 
 
 def expect(condition: object, what: str) -> None:

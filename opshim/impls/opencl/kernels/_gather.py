@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from opshim._torch.strides import dense_strides
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import (
     across,
@@ -19,7 +20,7 @@ from opshim.impls.opencl.codegen.operands import (
 from opshim.impls.opencl.kernels._checks import accumulator, apart, resized
 from opshim.impls.opencl.kernels._sort import merge_sort
 from opshim.impls.opencl.runtime.api import empty, limits
-from opshim.impls.opencl.runtime.memory import contiguous_strides
+from opshim.impls.opencl.runtime.programs import fill_in
 
 COMBINE = {
     "set": "value",
@@ -89,23 +90,11 @@ def scatter(
     space = shape if by_runs else resized(shape, dim, 1)
     each(
         space,
-        f"""int turn = first;
-        if (turn && keys_get(turn * key_stride) == keys_get((turn - 1) * key_stride)) break;
-        do {{
-            const long key = keys_get(turn * key_stride);
-            if ((skips && key == skip) || !CHECK_INDEX(key, size)) {{ turn++; continue; }}
-            C total = out_get((int)key * stride);
-            do {{
-                const int origin = by_runs ? order_get(turn * key_stride) : turn;
-                const C value = values_get(origin * value_stride);
-                total = {COMBINE[combine]};
-            }} while (++turn < count && keys_get(turn * key_stride) == key);
-            out_set((int)key * stride, total);
-        }} while (!by_runs && turn < count);""",
+        fill_in("kernels/scatter.cl", combine=COMBINE[combine]),
         compute=accumulator(out.dtype),
         checks=name,
         vectorize=False,
-        walk=ramp(contiguous_strides(space)),
+        walk=ramp(dense_strides(tuple(space))),
         out=target(out, lines.origins),
         keys=source(keys, across(keys, dim)),
         order=source(order, across(order, dim)),

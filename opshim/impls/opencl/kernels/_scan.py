@@ -9,6 +9,7 @@ from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import across, coordinate, source, target
 from opshim.impls.opencl.kernels._checks import at_least_1d, resized, wrap_dim
 from opshim.impls.opencl.runtime.api import empty
+from opshim.impls.opencl.runtime.programs import fill_in
 
 _CHUNK = 32
 
@@ -31,14 +32,7 @@ def scan(x: Tensor, dim: int, monoid: Monoid, dtype: torch.dtype, compute: torch
     def sweep(into: Tensor, carries: Tensor, running: bool) -> None:
         each(
             chunks,
-            f"""C total = running && chunk ? carries_get((chunk - 1) * carry_stride)
-                                           : {monoid.identity};
-            for (int i = chunk * {_CHUNK}; i < min((chunk + 1) * {_CHUNK}, count); i++) {{
-                const C value = x_get(i * stride);
-                total = {monoid.combine};
-                if (running) out_set(i * out_stride, total);
-            }}
-            if (!running) out_set(chunk * out_stride, total);""",
+            fill_in("kernels/scan.cl", size=_CHUNK, **monoid._asdict()),
             compute=compute,
             vectorize=False,
             x=source(x, across(x, dim)),

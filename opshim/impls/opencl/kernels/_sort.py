@@ -7,32 +7,10 @@ from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import across, coordinate, ramp, source, target
 from opshim.impls.opencl.kernels._checks import expect, resized
 from opshim.impls.opencl.runtime.api import empty
+from opshim.impls.opencl.runtime.programs import read_sources
 
 # NaN sorts after every number.
 BELOW = "#define BELOW(a, b) ((a) < (b) || (IS_NAN(b) && !IS_NAN(a)))"
-
-# An element's rank in the merged run is its rank in its own, plus the number that precede it in
-# each of the others. Only the first `keep` of a run can matter, and only they are ever written.
-_MERGE = """
-const int own = position - position % run, family = position - position % width;
-int rank = position - own;
-if (rank >= keep) break;
-const T_keys_C value = keys_get(position * stride);
-for (int other = family; other < min(family + width, count) && rank < keep; other += run) {
-    int low = 0, high = other == own ? 0 : min(min(run, count - other), keep);
-    while (low < high) {
-        const int middle = (low + high) >> 1;
-        const T_keys_C rival = keys_get((other + middle) * stride);
-        const bool below = BELOW(rival, value), above = BELOW(value, rival);
-        if (below == above ? other < own : descending ? above : below) low = middle + 1;
-        else high = middle;
-    }
-    rank += low;
-}
-if (rank >= keep) break;
-merged_set((family + rank) * merged_stride, value);
-order_set((family + rank) * merged_stride, run == 1 ? position : origins_get(position * stride));
-"""
 
 
 def merge_sort(
@@ -51,7 +29,7 @@ def merge_sort(
         merged, order = empty(shape, x.dtype), empty(shape, torch.int64)
         each(
             x.shape,
-            _MERGE,
+            read_sources("kernels/merge.cl"),
             helpers=BELOW,
             vectorize=False,
             walk=ramp(x.stride()),

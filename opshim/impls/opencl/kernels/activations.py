@@ -29,7 +29,7 @@ define("hardtanh_backward", "b <= c || b >= d ? 0 : a")
 define("hardsigmoid", "minimum(maximum(a + 3, 0), 6) / 6")
 define("hardsigmoid_backward", "b > -3 && b < 3 ? a / 6 : 0")
 define("hardswish", "a * minimum(maximum(a + 3, 0), 6) / 6")
-define("hardswish_backward", "b <= -3 ? 0 : b < 3 ? a * (b / 3 + 0.5) : a")
+define("hardswish_backward", "b <= -3 ? 0 : b < 3 ? a * (b / 3 + 0.5f) : a")
 define("hardshrink", "a >= -b && a <= b ? 0 : a")
 define("softshrink", lambda x, width: _unless(width < 0, "a > b ? a - b : a < -b ? a + b : a * 0"))
 define("hardshrink_backward softshrink_backward", "b >= -c && b <= c ? 0 : a")
@@ -54,7 +54,8 @@ def _by_approximation(exact: str, tanh: str) -> Any:
 define(
     "gelu",
     _by_approximation(
-        "0.5 * a * (1 + erf(a * 0.7071067811865476))", "0.5 * a * (1 + tanh(gelu_tanh_inner(a)))"
+        "0.5f * a * (1 + erf(a * LIT(0.7071067811865476)))",
+        "0.5f * a * (1 + tanh(gelu_tanh_inner(a)))",
     ),
 )
 define("gelu_backward", _by_approximation("a * gelu_slope(b)", "a * gelu_tanh_slope(b)"))
@@ -149,7 +150,7 @@ def mse_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -
 
 @kernel(aten.smooth_l1_loss.default)
 def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1.0) -> Tensor:
-    loss = "fabs(x - t) < w ? 0.5 * (x - t) * (x - t) / w : fabs(x - t) - 0.5 * w"
+    loss = "fabs(x - t) < w ? 0.5f * (x - t) * (x - t) / w : fabs(x - t) - 0.5f * w"
     return _loss(_unless(beta < 0, loss), reduction, x=x, t=target, w=beta)
 
 
@@ -163,7 +164,7 @@ def smooth_l1_loss_backward(
 
 @kernel(aten.huber_loss.default)
 def huber_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0) -> Tensor:
-    loss = "fabs(x - t) < w ? 0.5 * (x - t) * (x - t) : w * (fabs(x - t) - 0.5 * w)"
+    loss = "fabs(x - t) < w ? 0.5f * (x - t) * (x - t) : w * (fabs(x - t) - 0.5f * w)"
     return _loss(_unless(delta <= 0, loss), reduction, x=x, t=target, w=delta)
 
 
@@ -194,7 +195,7 @@ def binary_cross_entropy(
 def binary_cross_entropy_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
 ) -> Tensor:
-    slope = "w * (x - t) / maximum((1 - x) * x, 1.0e-12)"
+    slope = "w * (x - t) / maximum((1 - x) * x, LIT(1.0e-12))"
     return _loss_backward(slope, grad, reduction, x, t=target, w=1.0 if weight is None else weight)
 
 

@@ -10,23 +10,11 @@ from opshim.impls.opencl.kernels._gather import Lines, scatter
 from opshim.impls.opencl.kernels.counting import positions, searchsorted
 from opshim.impls.opencl.kernels.gathering import embedding, embedding_backward
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, zeros
+from opshim.impls.opencl.runtime.programs import fill_in
 
 SUM, MEAN, MAX = range(3)
 
-_BAG = f"""
-const long first = offsets_get(bag), last = bag + 1 < bags ? offsets_get(bag + 1) : count;
-if (!CHECK_INDEX(first, bag ? last + 1 : 1) || !CHECK_INDEX(last, count + 1)) break;
-C total = 0;
-for (int i = first; i < last; i++) {{
-    const long word = words_get(i);
-    if ((padding >= 0 && word == padding) || !CHECK_INDEX(word, vocabulary)) continue;
-    const C value = table_get((int)word * stride);
-    if (mode != {MAX}) total += weighted ? value * weights_get(i) : value;
-    else if (!size || value > total) {{ total = value; chosen = word; }}
-    size++;
-}}
-out = mode == {MEAN} && size ? total / size : total;
-"""
+_BAG = fill_in("kernels/bag.cl", max=MAX, mean=MEAN)
 
 
 @kernel(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)

@@ -16,6 +16,7 @@ static inline C log_add(C a, C b, C c) {
 __kernel void sweep(IN(T, scores), IN(long, labels), IN(int, plan), OUT(T, paths), OUT(T, losses),
                     int batch, int classes, int longest, int widest, int blank, int backwards,
                     ERRORS) {
+    SEEK(scores); SEEK(labels); SEEK(plan); SEEK(paths); SEEK(losses);
     const int sample = get_group_id(0), pace = backwards ? -1 : 1;
     const int frames = plan[3 * sample], states = 2 * plan[3 * sample + 1] + 1;
     const int start = plan[3 * sample + 2];
@@ -47,6 +48,8 @@ __kernel void sweep(IN(T, scores), IN(long, labels), IN(int, plan), OUT(T, paths
 __kernel void gradient(IN(T, scores), IN(long, labels), IN(int, plan), IN(T, alpha), IN(T, beta),
                        IN(T, losses), IN(T, grad), OUT(T, out), int batch, int classes,
                        int longest, int widest, int blank, int zero_infinity) {
+    SEEK(scores); SEEK(labels); SEEK(plan); SEEK(alpha); SEEK(beta); SEEK(losses); SEEK(grad);
+    SEEK(out);
     const int i = get_global_id(0);
     if (i >= longest * batch * classes) return;
     const int label = i % classes, sample = i / classes % batch, frame = i / classes / batch;

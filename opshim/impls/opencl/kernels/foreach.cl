@@ -1,5 +1,6 @@
 // A work-group joins the partial results of one tensor. JOIN combines `a` and `b`.
 __kernel void finish_norms(OUT(T, norms), IN(T_C, partial), IN(int, ends)) {
+    SEEK(norms); SEEK(partial); SEEK(ends);
     __local T_C totals[GROUP];
     int tensor = get_group_id(0), item = get_local_id(0);
     T_C a = 0, b;

@@ -32,6 +32,7 @@ from opshim.impls.opencl.runtime.api import (
     program,
 )
 from opshim.impls.opencl.runtime.context import state
+from opshim.impls.opencl.runtime.programs import fill_in
 from opshim.impls.opencl.runtime.recording import Varying
 from opshim.impls.opencl.runtime.registry import family
 from opshim.impls.opencl.runtime.replay import replayed
@@ -41,14 +42,14 @@ _NUMBERS = frozenset({int, float})
 _SINGLE_OPS = """abs acos addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc
     exp expm1 floor frac lerp lgamma log log10 log1p log2 maximum minimum mul neg reciprocal round
     rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
-# `c` is alpha, which only some overloads have.
 _EXPRESSIONS = {name: str(FORMULAS[name].floats) for name in _SINGLE_OPS.split()} | {
-    "add": "a + c * b",
-    "sub": "a - c * b",
+    "add": "a + b",
+    "sub": "a - b",
     "pow": "b == 2 ? a * a : pow(a, b)",
     "copy": "b",
     "zero": "0",
 }
+_WITH_ALPHA = {"add": "a + c * b", "sub": "a - c * b"}
 
 
 def _fits(tensors: Sequence[Tensor]) -> bool:
@@ -84,20 +85,16 @@ def _applier(expression: str, in_place: bool, lists: str, numbers: str, shared: 
     return apply
 
 
-def _kernel_for(op: Op, expression: str) -> Callable[..., Any]:
+def _kernel_for(op: Op, name: str) -> Callable[..., Any]:
     loop, schema = cpu_kernel(op), describe(op)
     arguments = [a for a in schema.arguments if a.name != "non_blocking"]
+    expression = _WITH_ALPHA[name] if arguments[-1].name == "alpha" else _EXPRESSIONS[name]
     kinds = [{"List[Tensor]": 0, "Tensor": 2}.get(a.type, 1) for a in arguments]
     lists, numbers, shared = ([i for i, k in enumerate(kinds) if k == kind] for kind in range(3))
     letters = (
         "".join(string.ascii_lowercase[i] for i in each) for each in (lists, numbers, shared)
     )
-    text = (
-        expression
-        if len(arguments) > 2
-        else expression.replace("+ c * ", "+ ").replace("- c * ", "- ")
-    )
-    apply = _applier(text, bool(schema.written), *letters)
+    apply = _applier(expression, bool(schema.written), *letters)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         given = [*args, *[kwargs.get(a.name, a.default) for a in arguments[len(args) :]]]
@@ -126,13 +123,13 @@ def _are_real(column: Any, count: int) -> bool:
     return type(column) in _NUMBERS
 
 
-for _name, _expression in _EXPRESSIONS.items():
+for _name in _EXPRESSIONS:
     for _op in family(f"_foreach_{_name}"):
         _overload = _op.name().partition(".")[2]
         # addcdiv.Tensor takes its numbers as a vector, and pow.ScalarAndTensor has no list first.
         _usual = _overload in ("", "List", "Scalar", "ScalarList")
         if _usual or (_overload == "Tensor" and not _name.startswith("addc")):
-            kernel(_op, replay=False, checks=False, direct=True)(_kernel_for(_op, _expression))
+            kernel(_op, replay=False, checks=False, direct=True)(_kernel_for(_op, _name))
 
 
 # What an element adds, how two sums are joined, and what is done to the last.
@@ -159,16 +156,7 @@ def norms(tensors: list[Tensor], ord: Any = 2, dtype: torch.dtype | None = None)
         read=("x",),
         shared=("partial",),
         before="__local C totals[GROUP]; C total = 0;",
-        after=f"""int item = get_local_id(0);
-            totals[item] = total;
-            for (int step = GROUP / 2; step; step /= 2) {{
-                barrier(CLK_LOCAL_MEM_FENCE);
-                if (item < step) {{
-                    C a = totals[item], b = totals[item + step];
-                    totals[item] = {join};
-                }}
-            }}
-            if (!item) partial[chunk] = totals[0];""",
+        after=fill_in("kernels/chunk_norm.cl", join=join),
     )
     tensor_lists.run(job, {"x": tensors, "partial": partial})
     results = empty((len(tensors),), dtype)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opshim._torch.strides import span
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import Argument, write
 from opshim.impls.opencl.kernels._checks import expect, expect_alike, expect_indices
 from opshim.impls.opencl.kernels._gather import Lines, gather, scatter
 from opshim.impls.opencl.kernels.masks import nonzero
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, to_device
-from opshim.impls.opencl.runtime.layout import span
 
 Indices = Sequence[Tensor | None]
 

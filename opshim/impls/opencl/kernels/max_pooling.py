@@ -1,6 +1,5 @@
 """Max pooling: fixed, adaptive and fractional, and max unpooling."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opshim._torch.strides import dense_strides
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import coordinate, ramp, write
 from opshim.impls.opencl.kernels._checks import accumulator, empty_as, expect, expect_floats
@@ -22,10 +22,6 @@ from opshim.impls.opencl.kernels._windows import (
     sliding,
 )
 from opshim.impls.opencl.runtime.api import empty, zeros
-
-
-def _flat_strides(sizes: Sizes) -> list[int]:
-    return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
 
 
 def _numbered(name: str, values: Sizes) -> dict[str, int]:
@@ -67,7 +63,7 @@ def _maxima(
             **bounds,
             **_numbered("gap", gaps),
             **_numbered("stride", x.stride()[-axes:]),
-            **_numbered("flat", _flat_strides(x.shape[-axes:])),
+            **_numbered("flat", dense_strides(x.shape[-axes:])),
         },
         bundle,
     )
@@ -101,7 +97,7 @@ def _max_pool_backward(
         {"grad": grad, "indices": indices},
         accumulator(x.dtype),
         {
-            "place": ramp(_flat_strides(x.shape[-axes:])),
+            "place": ramp(dense_strides(x.shape[-axes:])),
             **per_axis("first", [w.ends.searchsorted(np.arange(w.size), "right") for w in windows]),
             **per_axis(
                 "last", [w.starts.searchsorted(np.arange(w.size), "right") for w in windows]

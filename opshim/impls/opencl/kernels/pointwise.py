@@ -76,7 +76,7 @@ def _full_precision(tensor: Tensor, expression: str) -> str:
 
 
 def _round_to(a: Tensor, decimals: int) -> str:
-    scale = f"{10.0 ** abs(decimals):.1f}"
+    scale = f"LIT({10.0 ** abs(decimals):.1f})"
     return f"rint(a * {scale}) / {scale}" if decimals >= 0 else f"rint(a / {scale}) * {scale}"
 
 
@@ -140,7 +140,7 @@ _analytic("special_entr", "isnan(a) ? a : a > 0 ? -a * log(a) : a == 0 ? 0 : -IN
 define("logaddexp", "isinf(a) && a == b ? a : maximum(a, b) + log1p(exp(-fabs(a - b)))")
 define(
     "logaddexp2",
-    "isinf(a) && a == b ? a : maximum(a, b) + log1p(exp2(-fabs(a - b))) * 1.4426950408889634",
+    "isinf(a) && a == b ? a : maximum(a, b) + log1p(exp2(-fabs(a - b))) * LIT(1.4426950408889634)",
 )
 
 
@@ -173,7 +173,7 @@ define("bitwise_and", None, "a & b", "a & b")
 define("bitwise_or", None, "a | b", "a | b")
 define("bitwise_xor", None, "a ^ b", "a ^ b")
 define("bitwise_not", None, "~a", "!a")
-_TOO_FAR = "b < 0 || b >= 8 * COMPUTE_SIZE"
+_TOO_FAR = "b < 0 || b >= 8 * ACC_SIZE"
 define("bitwise_left_shift __lshift__", None, f"{_TOO_FAR} ? 0 : a << b")
 define("bitwise_right_shift __rshift__", None, f"{_TOO_FAR} ? -(a < 0) : a >> b")
 

@@ -46,6 +46,7 @@ static inline R gamma(R shape, seed_t seed, uint i) {
 // DRAW may use `bits`, the reals `a`, `b` and `c`, the integers `low` and `range`, and `given[i]`.
 __kernel void draw(OUT(T, out), IN(T, given), int count, seed_t seed, R a, R b, R c, long low,
                    ulong range) {
+    SEEK(out); SEEK(given);
     int i = get_global_id(0);
     if (i >= count) return;
     uint4 bits = philox(seed, i, 0);
@@ -56,6 +57,7 @@ __kernel void draw(OUT(T, out), IN(T, given), int count, seed_t seed, R a, R b, 
 // One draw serves four elements, which keeps dropout bound by memory.
 __kernel void dropout(OUT(T, out), OUT(uchar, mask), IN(T, x), int count, int aligned, seed_t seed,
                       float keep, T_C scale) {
+    SEEK(out); SEEK(mask); SEEK(x);
     int i = 4 * get_global_id(0);
     if (i >= count) return;
     float4 u = convert_float4(philox(seed, i, 0) >> 8) * 0x1p-24f;

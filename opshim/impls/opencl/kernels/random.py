@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._torch.strides import is_dense
 from opshim.impls.opencl.codegen.elementwise import elementwise
 from opshim.impls.opencl.kernels._checks import expect
 from opshim.impls.opencl.runtime.api import (
@@ -28,7 +29,7 @@ from opshim.impls.opencl.runtime.api import (
     program,
     scalar,
 )
-from opshim.impls.opencl.runtime.layout import broadcast_shape, check_writable, is_dense
+from opshim.impls.opencl.runtime.layout import broadcast_shape, check_writable
 from opshim.impls.opencl.runtime.recording import Varying
 from opshim.impls.opencl.runtime.replay import replayed
 

@@ -13,6 +13,8 @@ static inline C logistic(C a) { return 1 / (1 + exp(-a)); }
 
 __kernel void lstm(OUT(T, hy), OUT(T, cy), OUT(T, kept), IN(T, input), IN(T, hidden), IN(T, cx),
                    IN(T, input_bias), IN(T, hidden_bias), int count, int width) {
+    SEEK(hy); SEEK(cy); SEEK(kept); SEEK(input); SEEK(hidden); SEEK(cx); SEEK(input_bias);
+    SEEK(hidden_bias);
     PLACE(4);
     C admit = logistic(FROM_INPUT(0) + FROM_HIDDEN(0));
     C forget = logistic(FROM_INPUT(1) + FROM_HIDDEN(1));
@@ -29,6 +31,7 @@ __kernel void lstm(OUT(T, hy), OUT(T, cy), OUT(T, kept), IN(T, input), IN(T, hid
 
 __kernel void lstm_backward(OUT(T, grad_gates), OUT(T, grad_cx), IN(T, grad_hy), IN(T, grad_cy),
                             IN(T, cx), IN(T, cy), IN(T, kept), int count, int width) {
+    SEEK(grad_gates); SEEK(grad_cx); SEEK(grad_hy); SEEK(grad_cy); SEEK(cx); SEEK(cy); SEEK(kept);
     PLACE(4);
     C admit = T_LOAD(kept, at), forget = T_LOAD(kept, at + width);
     C candidate = T_LOAD(kept, at + 2 * width), emit = T_LOAD(kept, at + 3 * width);
@@ -43,6 +46,7 @@ __kernel void lstm_backward(OUT(T, grad_gates), OUT(T, grad_cx), IN(T, grad_hy),
 
 __kernel void gru(OUT(T, hy), OUT(T, kept), IN(T, input), IN(T, hidden), IN(T, hx),
                   IN(T, input_bias), IN(T, hidden_bias), int count, int width) {
+    SEEK(hy); SEEK(kept); SEEK(input); SEEK(hidden); SEEK(hx); SEEK(input_bias); SEEK(hidden_bias);
     PLACE(3);
     C reset = logistic(FROM_INPUT(0) + FROM_HIDDEN(0));
     C keep = logistic(FROM_INPUT(1) + FROM_HIDDEN(1));
@@ -59,6 +63,7 @@ __kernel void gru(OUT(T, hy), OUT(T, kept), IN(T, input), IN(T, hidden), IN(T, h
 
 __kernel void gru_backward(OUT(T, grad_input), OUT(T, grad_hidden), OUT(T, grad_hx),
                            IN(T, grad_hy), IN(T, kept), int count, int width) {
+    SEEK(grad_input); SEEK(grad_hidden); SEEK(grad_hx); SEEK(grad_hy); SEEK(kept);
     PLACE(3);
     int from = (i - unit) * 5 + unit;
     C reset = T_LOAD(kept, from), keep = T_LOAD(kept, from + width);

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
+from opshim._torch.strides import is_dense, span
 from opshim.impls.host.transfer import flip_lazy_bits
 from opshim.impls.opencl.codegen.elementwise import elementwise, move
 from opshim.impls.opencl.runtime import layout
@@ -42,7 +43,7 @@ def _byte_offset(tensor: Tensor) -> int:
 
 def _upload(target: Tensor, source: Tensor) -> None:
     no_replay()
-    direct = layout.is_dense(target) and not target.is_conj() and not target.is_neg()
+    direct = is_dense(target) and not target.is_conj() and not target.is_neg()
     staged = target if direct else empty(target.shape, target.dtype)
     if not _same_layout(source, staged):
         host = torch.empty_strided(staged.shape, staged.stride(), dtype=staged.dtype, device="cpu")
@@ -59,11 +60,11 @@ def _download(target: Tensor, source: Tensor) -> None:
         target.copy_(torch.empty(source.shape, dtype=source.dtype, device="cpu"))
         return
     runtime = current()
-    if layout.is_dense(source) and _same_layout(target, source):
+    if is_dense(source) and _same_layout(target, source):
         runtime.read(block_of(source), _byte_offset(source), target)
         return
     plain = plain_view(source)
-    if layout.span(plain) > 4 * plain.numel() + 4096:
+    if span(plain) > 4 * plain.numel() + 4096:
         # Gathering first is cheaper than reading all that lies between the elements.
         try:
             gathered = empty(plain.shape, plain.dtype)
@@ -71,7 +72,7 @@ def _download(target: Tensor, source: Tensor) -> None:
             plain = gathered
         except Declined:
             plain = plain_view(source)
-    host = torch.empty(layout.span(plain), dtype=plain.dtype, device="cpu")
+    host = torch.empty(span(plain), dtype=plain.dtype, device="cpu")
     runtime.read(block_of(plain), _byte_offset(plain), host)
     host = host.as_strided(plain.shape, plain.stride())
     host = host.conj() if source.is_conj() else host
@@ -101,7 +102,7 @@ def _copy_lazy(target: Tensor, source: Tensor) -> None:
 def _copy_within(target: Tensor, source: Tensor) -> None:
     storages = (t.untyped_storage().nbytes() // t.element_size() for t in (target, source))
     largest = max(storages)
-    whole = largest >= MAX_ELEMENTS and _same_layout(target, source) and layout.is_dense(target)
+    whole = largest >= MAX_ELEMENTS and _same_layout(target, source) and is_dense(target)
     if whole and not layout.may_overlap(target, source):
         places = (block_of(target), _byte_offset(target), block_of(source))
         current().copy(*places, _byte_offset(source), target.nbytes)

@@ -2,6 +2,7 @@
 // in the target. A tile passes through local memory, so that both sides are accessed in runs.
 __kernel void transpose(OUT(T, target), IN(T, source), int rows, int columns, int row_step,
                         int column_step, int rank, dims_t sizes, dims_t to, dims_t from) {
+    SEEK(target); SEEK(source);
     __local T tile[TILE][TILE + 1];  // the extra column avoids bank conflicts
     int across = (columns + TILE - 1) / TILE, down = (rows + TILE - 1) / TILE;
     int group = get_group_id(0), matrix = group / (across * down);

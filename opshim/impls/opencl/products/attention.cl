@@ -49,6 +49,7 @@ static inline T_C4 scores_at(__global const T *scores, __global const T *mask, c
 // Turns scores into weights. As on the CPU, a query that sees no key gets weights of zero.
 __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void weigh(
     OUT(T, scores), IN(T, mask), OUT(T, logsumexp), const Rows s) {
+    SEEK(scores); SEEK(mask); SEEK(logsumexp);
     FIND_ROW;
     T most = -INFINITY, total = 0;
     for (int j = 4 * lane; j < seen; j += 4 * LANES) {
@@ -72,6 +73,7 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void weigh(
 // Turns scores into weights again, and the weights' gradient into that of the scores.
 __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void weigh_backward(
     OUT(T, scores), OUT(T, grads), IN(T, mask), IN(T, logsumexp), IN(T, expected), const Rows s) {
+    SEEK(scores); SEEK(grads); SEEK(mask); SEEK(logsumexp); SEEK(expected);
     FIND_ROW;
     for (int j = 4 * lane; j < written; j += 4 * LANES) {
         T_C4 weight = 0, grad = 0;

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from opshim.impls.opencl.products.contraction import Triangle, ceil_div, read_source
+from opshim.impls.opencl.products.contraction import Triangle, ceil_div
 from opshim.impls.opencl.products.matrices import multiply
 from opshim.impls.opencl.products.schedules import TRIANGLE_REACH, scratch_elements
-from opshim.impls.opencl.runtime.api import empty, empty_like, limits, source_program
+from opshim.impls.opencl.runtime.api import empty, empty_like, limits, program
 
 _ROWS = struct.Struct("10i")
 
@@ -106,14 +106,14 @@ class Attention:
         lanes = 1 if limits().is_cpu else min(lanes, items)
         strides = (0,) * 4 if self.mask is None else self.mask.stride()
         sizes = _ROWS.pack(rows, queries, keys, self._pitch, self.causal, heads, *strides)
-        program = source_program(
-            read_source("attention.cl"),
+        built = program(
+            "products/attention.cl",
             T=scores.dtype,
             ITEMS=items,
             LANES=lanes,
             REACH=TRIANGLE_REACH,
         )
-        program.launch(kernel, ceil_div(rows * lanes, items), items, scores, *tensors, sizes)
+        built.launch(kernel, ceil_div(rows * lanes, items), items, scores, *tensors, sizes)
 
 
 def _pieces(count: int, most: int) -> list[slice]:

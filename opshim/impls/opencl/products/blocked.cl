@@ -8,6 +8,7 @@
 __kernel __attribute__((reqd_work_group_size(1, 1, 1))) void contract(
     IN_RESTRICT(T, a), IN_RESTRICT(T, b), OUT(T, c), IN(T, bias), OUT_RESTRICT(T_C, partial),
     const T_C alpha, const T_C beta, const Geometry geometry, const Grid grid) {
+    SEEK(a); SEEK(b); SEEK(c); SEEK(bias); SEEK(partial);
     const Share share = share_of(grid);
     if (!share.wanted) return;
     OPEN(p, share.batch);

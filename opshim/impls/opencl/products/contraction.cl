@@ -1,8 +1,8 @@
 // What every kernel for c[i, j] = alpha * sum over k of a[i, k] * b[j, k] + beta * bias shares.
 //
-// A program is an operand file (matrix.cl, window.cl), this file, and a loop (tiled.cl, blocked.cl,
-// thin.cl). The operand file says where elements lie: locate, step_at, a_row, a_step, b_row,
-// b_offset, b_exists, c_row, c_column and bias_offset. The loop only decides who adds what.
+// A program is problem.cl, an operand file (matrix.cl, window.cl), this file, and a loop (tiled.cl,
+// blocked.cl, thin.cl). The operand file says where elements lie: locate, step_at, a_row, a_step,
+// b_row, b_offset, b_exists, c_row, c_column and bias_offset. The loop only decides who adds what.
 //
 // A long sum may be cut into `splits` pieces of `span` steps. Each piece then goes to `partial`,
 // and `finish` adds them in a fixed order, so results do not vary from run to run.
@@ -72,6 +72,7 @@ static inline void put(const Problem *p, const int i, const int j, const int col
 __kernel void finish(
     IN_RESTRICT(T, a), IN_RESTRICT(T, b), OUT(T, c), IN(T, bias), OUT_RESTRICT(T_C, partial),
     const T_C alpha, const T_C beta, const Geometry geometry, const Grid grid) {
+    SEEK(a); SEEK(b); SEEK(c); SEEK(bias); SEEK(partial);
     const uint area = grid.m * grid.n, index = get_global_id(0);
     const int batch = index / area, cell = index % area;
     if (batch >= grid.batches) return;

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import enum
-import functools
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.runtime.api import empty, scalar, source_program
+from opshim.impls.opencl.runtime.api import empty, program, scalar
 from opshim.impls.opencl.runtime.memory import check_size
 
 _GRID = struct.Struct("7i")
@@ -108,12 +106,6 @@ def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
 
 
-@functools.cache
-def read_source(*names: str) -> str:
-    folder = Path(__file__).parent
-    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
-
-
 def defines_for(work: Contraction, tile: Tile) -> dict[str, Any]:
     defines = dict(work.defines, T=work.c.dtype, BM=tile.m, BN=tile.n, BK=tile.k)
     defines |= {"TM": tile.item_m, "TN": tile.item_n}
@@ -147,13 +139,13 @@ def prepare(work: Contraction, schedule: Schedule) -> Callable[[], None]:
         work.geometry,
         _GRID.pack(work.m, work.n, work.k, work.batches, splits, span, work.triangle),
     )
-    source = read_source(work.operands, "contraction.cl", f"{tile.loop}.cl")
-    program = source_program(source, **defines_for(work, tile))
+    files = ("problem.cl", work.operands, "contraction.cl", f"{tile.loop}.cl")
+    built = program(*(f"products/{name}" for name in files), **defines_for(work, tile))
     groups, items = tile.count(work.form) * splits, tile.items
 
     def launch() -> None:
-        program.launch("contract", groups, items, *arguments)
+        built.launch("contract", groups, items, *arguments)
         if splits > 1:
-            program.each("finish", cells, *arguments)
+            built.each("finish", cells, *arguments)
 
     return launch

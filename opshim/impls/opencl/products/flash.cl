@@ -144,6 +144,7 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attend_forward(
     IN_RESTRICT(float, query), IN_RESTRICT(float, key), IN_RESTRICT(float, value),
     IN_RESTRICT(float, mask), OUT_RESTRICT(float, out), OUT_RESTRICT(float, logsumexp),
     const float scale, const Shape s) {
+    SEEK(query); SEEK(key); SEEK(value); SEEK(mask); SEEK(out); SEEK(logsumexp);
     DECLARE_LOCAL_MEMORY;
     __local float4 across[8][16];
     // The last queries see the most keys, so they start first.
@@ -196,6 +197,8 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attend_backward
     IN_RESTRICT(float, mask), IN_RESTRICT(float, grad), OUT_RESTRICT(float, of_key),
     OUT_RESTRICT(float, of_value), IN_RESTRICT(float, logsumexp), IN_RESTRICT(float, expected),
     OUT_RESTRICT(float, slopes), const float scale, const Shape s) {
+    SEEK(query); SEEK(key); SEEK(value); SEEK(mask); SEEK(grad); SEEK(of_key); SEEK(of_value);
+    SEEK(logsumexp); SEEK(expected); SEEK(slopes);
     DECLARE_LOCAL_MEMORY;
     const uint blocks = (s.keys + BLOCK - 1) / BLOCK, group = get_group_id(0);
     const int matrix = group / blocks, own = group % blocks * BLOCK;

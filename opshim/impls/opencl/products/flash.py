@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.products.attention import Attention
-from opshim.impls.opencl.products.contraction import ceil_div, read_source
+from opshim.impls.opencl.products.contraction import ceil_div
 from opshim.impls.opencl.products.matrices import strides_of, vector_width
 from opshim.impls.opencl.products.schedules import TRIANGLE_REACH
-from opshim.impls.opencl.runtime.api import Declined, limits, source_program
+from opshim.impls.opencl.runtime.api import Declined, limits, program
 
 _SHAPE = struct.Struct("28i")
 _BLOCK, _ITEMS, _LOCAL_BYTES = 64, 128, 37_000
@@ -61,9 +61,9 @@ class Flash(Attention):
         strides = [stride for x in inputs + more for stride in strides_of(x)[:3]]
         sizes = (heads, queries, keys, features, self.causal, self._pitch, mask[3], *mask[:3])
         shape = _SHAPE.pack(*sizes, *strides, *[0] * (18 - len(strides)))
-        program = source_program(
-            read_source("flash.cl"), FEATURE_BLOCKS=ceil_div(features, _BLOCK), REACH=TRIANGLE_REACH
+        built = program(
+            "products/flash.cl", FEATURE_BLOCKS=ceil_div(features, _BLOCK), REACH=TRIANGLE_REACH
         )
         groups = samples * heads * ceil_div(owned.shape[2], _BLOCK)
         arguments = (*inputs, self.mask, *more, *dense, float(self.scale), shape)
-        program.launch(name, groups, _ITEMS, *arguments)
+        built.launch(name, groups, _ITEMS, *arguments)

@@ -8,13 +8,7 @@ typedef struct {
     int a_row, a_step, b_row, b_step, c_row, c_column, bias_row, bias_column;
 } Geometry;
 
-typedef struct {
-    __global const T *a, *b, *bias;
-    __global T *c;
-    uint a_origin, b_origin;
-    T_C alpha, beta;
-    Geometry g;
-} Problem;
+DECLARE_PROBLEM;
 
 typedef uint BRow;
 typedef int Step;

@@ -15,6 +15,7 @@ static inline void deliver(const Problem *p, const Grid grid, const Share share,
 __kernel __attribute__((reqd_work_group_size(TEAMS * BK, 1, 1))) void contract(
     IN_RESTRICT(T, a), IN_RESTRICT(T, b), OUT(T, c), IN(T, bias), OUT_RESTRICT(T_C, partial),
     const T_C alpha, const T_C beta, const Geometry geometry, const Grid grid) {
+    SEEK(a); SEEK(b); SEEK(c); SEEK(bias); SEEK(partial);
     const Share share = share_of(grid);
     OPEN(p, share.batch);
     const int item = get_local_id(0), lane = item % BK, left = share.left + item / BK;

@@ -100,6 +100,7 @@ static inline T_C part(const T_C4 v, const int i) {
 __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void contract(
     IN_RESTRICT(T, a), IN_RESTRICT(T, b), OUT(T, c), IN(T, bias), OUT_RESTRICT(T_C, partial),
     const T_C alpha, const T_C beta, const Geometry geometry, const Grid grid) {
+    SEEK(a); SEEK(b); SEEK(c); SEEK(bias); SEEK(partial);
     __local T_C4 storage[2 * SLAB / 4];
     __local T_C *slabs = (__local T_C *)storage;
     const uint item = get_local_id(0);

@@ -21,12 +21,12 @@ from opshim.impls.opencl.products.contraction import (
     Tile,
     defines_for,
     prepare,
-    read_source,
 )
 from opshim.impls.opencl.products.schedules import TILES, candidates, cost_of
 from opshim.impls.opencl.runtime.api import cache_directory, current, limits
 from opshim.impls.opencl.runtime.context import state
 from opshim.impls.opencl.runtime.platforms import Limits
+from opshim.impls.opencl.runtime.programs import read_sources
 
 T = TypeVar("T")
 
@@ -48,7 +48,8 @@ class Choices:
     """What was fastest on one device. A damaged or unwritable file only means tuning again."""
 
     def __init__(self, device: Limits) -> None:
-        kernels = read_source("matrix.cl", "window.cl", "contraction.cl", "tiled.cl", "flash.cl")
+        files = ("matrix", "window", "contraction", "tiled", "flash")
+        kernels = read_sources(*(f"products/{name}.cl" for name in files))
         identity = repr((device.platform, device.name, device.driver, kernels, list(TILES)))
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         self.path = cache_directory() / f"tuning-{digest}.json"

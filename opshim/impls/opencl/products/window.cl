@@ -20,13 +20,7 @@ typedef struct {
     int a_row, c_row, a_group, b_group, c_group, bias_group;
 } Geometry;
 
-typedef struct {
-    __global const T *a, *b, *bias;
-    __global T *c;
-    uint a_origin, b_origin;
-    T_C alpha, beta;
-    Geometry g;
-} Problem;
+DECLARE_PROBLEM;
 
 typedef struct {
     int index, other;

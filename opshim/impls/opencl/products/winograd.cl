@@ -89,6 +89,7 @@ static inline float pixel(__global const float *plane, const int y, const int x,
 }
 
 __kernel void image_tiles(IN_RESTRICT(float, image), OUT_RESTRICT(float, tiles), const Shape s) {
+    SEEK(image); SEEK(tiles);
     FIND_TILE(s.inputs);
     const int height = sample < s.samples ? s.height : 0;
     image += (sample * s.inputs + channel) * height * s.width;
@@ -100,6 +101,7 @@ __kernel void image_tiles(IN_RESTRICT(float, image), OUT_RESTRICT(float, tiles),
 }
 
 __kernel void gradient_tiles(IN_RESTRICT(float, grad), OUT_RESTRICT(float, tiles), const Shape s) {
+    SEEK(grad); SEEK(tiles);
     FIND_TILE(s.outputs);
     const int height = sample < s.samples ? s.out_height : 0;
     grad += (sample * s.outputs + channel) * height * s.out_width;
@@ -113,6 +115,7 @@ __kernel void gradient_tiles(IN_RESTRICT(float, grad), OUT_RESTRICT(float, tiles
 // The input's gradient is a convolution with the filters turned by half a circle.
 __kernel void filter_tiles(IN_RESTRICT(float, weight), OUT_RESTRICT(float, tiles), const int count,
                            const int turned) {
+    SEEK(weight); SEEK(tiles);
     const int index = get_global_id(0);
     if (index >= count) return;
     float v[36];
@@ -124,6 +127,7 @@ __kernel void filter_tiles(IN_RESTRICT(float, weight), OUT_RESTRICT(float, tiles
 __kernel void output_of_tiles(IN_RESTRICT(float, tiles), IN(float, image), IN(float, weight),
                               IN(float, bias), OUT_RESTRICT(float, output), const Shape s,
                               const int turned, const int vectors) {
+    SEEK(tiles); SEEK(image); SEEK(weight); SEEK(bias); SEEK(output);
     FIND_TILE(s.outputs);
     if (sample >= s.samples) return;
     float v[36];
@@ -167,6 +171,7 @@ __kernel void output_of_tiles(IN_RESTRICT(float, tiles), IN(float, image), IN(fl
 
 __kernel void filter_of_tiles(IN_RESTRICT(float, tiles), IN(float, image), IN(float, grad),
                               OUT_RESTRICT(float, weight), const Shape s) {
+    SEEK(tiles); SEEK(image); SEEK(grad); SEEK(weight);
     const int index = get_global_id(0), count = s.outputs * s.inputs;
     if (index >= count) return;
     float v[36], total = 0;

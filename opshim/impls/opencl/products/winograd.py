@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.products.contraction import ceil_div, read_source
+from opshim.impls.opencl.products.contraction import ceil_div
 from opshim.impls.opencl.products.matrices import multiply
 from opshim.impls.opencl.products.schedules import scratch_elements
 from opshim.impls.opencl.products.windows import Window
-from opshim.impls.opencl.runtime.api import aligned, empty, limits, source_program
+from opshim.impls.opencl.runtime.api import aligned, empty, limits, program
 from opshim.impls.opencl.runtime.programs import Program
 
 _SHAPE = struct.Struct("12i")
@@ -73,9 +73,9 @@ def _convolve(
     size: Sequence[int],
     turned: bool,
 ) -> Tensor:
-    program, count = _program(), weight.shape[0] * weight.shape[1]
+    built, count = _program(), weight.shape[0] * weight.shape[1]
     filters = empty((_POINTS, *weight.shape[:2]), torch.float32)
-    program.each("filter_tiles", count, weight, filters, count, turned)
+    built.each("filter_tiles", count, weight, filters, count, turned)
     if turned:
         filters = filters.transpose(1, 2)
     channels = filters.shape[1]
@@ -85,13 +85,13 @@ def _convolve(
         sums = multiply(filters, _tiles("image_tiles", images, shape, pitch))
         vectors = size[1] % 4 == 0 and aligned(outs)
         arguments = (sums, images, weight, bias, outs, shape, turned, vectors)
-        program.each("output_of_tiles", channels * pitch, *arguments)
+        built.each("output_of_tiles", channels * pitch, *arguments)
         del sums, arguments
     return out
 
 
 def _program() -> Program:
-    return source_program(read_source("winograd.cl"))
+    return program("products/winograd.cl")
 
 
 def _tiles(kernel: str, x: Tensor, shape: bytes, pitch: int) -> Tensor:

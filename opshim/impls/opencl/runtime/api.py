@@ -6,7 +6,7 @@ from opshim._base.errors import Declined
 from opshim.impls.opencl.runtime.compiler import cache_directory
 from opshim.impls.opencl.runtime.context import current, no_replay
 from opshim.impls.opencl.runtime.dtypes import bits_dtype, scalar
-from opshim.impls.opencl.runtime.layout import collapse, empty_like
+from opshim.impls.opencl.runtime.layout import empty_like
 from opshim.impls.opencl.runtime.memory import (
     aligned,
     buffer_of,
@@ -20,7 +20,6 @@ from opshim.impls.opencl.runtime.platforms import Limits
 from opshim.impls.opencl.runtime.programs import (
     Program,
     index_errors,
-    local_memory,
     program,
     source_program,
 )
@@ -35,7 +34,6 @@ __all__ = [
     "bits_dtype",
     "buffer_of",
     "cache_directory",
-    "collapse",
     "composite",
     "constant",
     "current",
@@ -45,7 +43,6 @@ __all__ = [
     "index_errors",
     "kernel",
     "limits",
-    "local_memory",
     "no_replay",
     "on_host",
     "program",

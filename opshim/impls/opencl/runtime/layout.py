@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
+from opshim._torch.strides import is_dense, span
 from opshim.impls.opencl.runtime.memory import MAX_RANK, block_of, empty
 
 
@@ -61,26 +62,11 @@ def result_strides(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> l
     return result
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in any order."""
-    step = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != step:
-            return not tensor.numel()
-        step *= size
-    return True
-
-
 def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     strides: Sequence[int] = tensor.stride()
     if not is_dense(tensor):
         strides = result_strides(tensor.shape, [strides])
     return empty(tensor.shape, dtype or tensor.dtype, strides)
-
-
-def span(tensor: Tensor) -> int:
-    """How many elements of storage a tensor with elements reaches over."""
-    return 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
+from opshim._torch.strides import dense_strides, span_of
 from opshim.impls.opencl.runtime.context import current, state
 from opshim.impls.opencl.runtime.pool import Block
 
@@ -23,23 +24,12 @@ def check_size(elements: int) -> None:
         raise Declined(f"the OpenCL kernels take fewer than {MAX_ELEMENTS:,} elements")
 
 
-def contiguous_strides(shape: Sequence[int]) -> list[int]:
-    strides = [1] * len(shape)
-    for d in range(len(shape) - 1, 0, -1):
-        strides[d - 1] = strides[d] * max(shape[d], 1)
-    return strides
-
-
 def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
+    if shape and min(shape) < 0:
+        raise Declined(f"the shape {list(shape)} has a negative dimension")
     if strides is None:
-        strides = contiguous_strides(shape)
-    elements = 1
-    for size, stride in zip(shape, strides, strict=True):
-        if size < 0:
-            raise Declined(f"the shape {list(shape)} has a negative dimension")
-        elements += (size - 1) * stride
-    if 0 in shape:
-        elements = 0
+        strides = dense_strides(tuple(shape))
+    elements = span_of(shape, strides)
     check_size(elements)
     runtime = current()
     storage = runtime.space.storage(runtime.allocate(elements * dtype.itemsize))

@@ -4,8 +4,8 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
-// A tensor is a buffer and an offset in elements. programs.py adds the offset to the pointer
-// at the top of each kernel.
+// A tensor is a buffer and an offset in elements. A kernel starts with a SEEK for each one.
+#define SEEK(name) name += name##_at_
 #define IN(type, name) __global const type* name, int name##_at_
 #define OUT(type, name) __global type* name, int name##_at_
 #define IN_RESTRICT(type, name) __global const type* restrict name, int name##_at_
@@ -42,15 +42,6 @@ static inline ushort float_to_bfloat(float value) {
 static inline ushort4 float4_to_bfloat4(float4 v) {
     return (ushort4)(float_to_bfloat(v.x), float_to_bfloat(v.y), float_to_bfloat(v.z),
                      float_to_bfloat(v.w));
-}
-
-static inline void atomic_add_float(volatile __global float* target, float value) {
-    volatile __global uint* bits = (volatile __global uint*)target;
-    uint seen = 0, expected;
-    do {
-        expected = seen;
-        seen = atomic_cmpxchg(bits, expected, as_uint(as_float(expected) + value));
-    } while (seen != expected);
 }
 
 // The first failure is kept for the host, which raises it at its next read.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import re
 import struct
 from pathlib import Path
+from string import Template
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +20,6 @@ from opshim.impls.opencl.runtime.pool import Block
 from opshim.impls.opencl.runtime.recording import Launch, Varying
 
 _PACKAGE = Path(__file__).parents[1]
-_COMMENT = re.compile(r"//[^\n]*")
-_KERNEL = re.compile(r"\b__kernel\b[^{;]*\{")
-_TENSOR_PARAMETER = re.compile(r"\b(?:IN|OUT)(?:_RESTRICT)?\(\s*[\w ]+,\s*(\w+)\s*\)")
 _INT = struct.Struct("i")
 _DIMS = struct.Struct(f"{MAX_RANK}i")
 
@@ -44,16 +41,9 @@ def index_errors(source: str) -> IndexErrors:
     return IndexErrors(source)
 
 
-def local_memory(nbytes: int) -> Any:
-    """The argument for a `__local` pointer."""
-    import pyopencl as cl
-
-    return cl.LocalMemory(max(nbytes, 1))
-
-
-def program(files: str | tuple[str, ...], **defines: Any) -> Program:
+def program(*files: str, **defines: Any) -> Program:
     """The program in these files, named from impls/opencl/, with these macros."""
-    return source_program(read_sources(files), **defines)
+    return source_program(read_sources(*files), **defines)
 
 
 def source_program(source: str, **defines: Any) -> Program:
@@ -72,9 +62,14 @@ def source_program(source: str, **defines: Any) -> Program:
 
 
 @functools.cache
-def read_sources(files: str | tuple[str, ...]) -> str:
-    names = (files,) if isinstance(files, str) else files
+def read_sources(*names: str) -> str:
     return "\n".join((_PACKAGE / name).read_text(encoding="utf-8") for name in names)
+
+
+@functools.cache
+def fill_in(name: str, /, **values: object) -> str:
+    """The file, with these values in the places that it marks as `$name`."""
+    return Template(read_sources(name)).substitute(values)
 
 
 def _assemble(runtime: Runtime, source: str, defines: dict[str, Any]) -> str:
@@ -86,13 +81,8 @@ def _assemble(runtime: Runtime, source: str, defines: dict[str, Any]) -> str:
             parts.append(macros(name, value))
         else:
             parts.append(f"#define {name} {int(value) if isinstance(value, bool) else value}\n")
-    parts.append("#line 1\n" + _KERNEL.sub(_add_offsets, _COMMENT.sub("", source)))
+    parts.append("#line 1\n" + source)
     return "".join(parts)
-
-
-def _add_offsets(head: re.Match[str]) -> str:
-    names = _TENSOR_PARAMETER.findall(head[0])
-    return head[0] + "".join(f" {name} += {name}_at_;" for name in names)
 
 
 class Program:
