@@ -1,7 +1,6 @@
 """What a training loop needs besides kernels, for backends that lack it."""
 
 from contextlib import ExitStack
-from typing import Any
 
 from opshim._torch.dispatcher import private_device_type
 from opshim._torch.python_device import safe_interrupts
@@ -21,9 +20,10 @@ from opshim.compat import (
 )
 from opshim.compat.offload import guards, precision
 from opshim.compat.offload.tensors import Offloader
+from opshim.routing import Router
 
 
-def install(stack: ExitStack, router: Any) -> None:
+def install(stack: ExitStack, router: Router) -> None:
     """Complete the router's backend until `stack` closes."""
     backend = router.backend
     out_of_tree = backend.device_type == private_device_type()

@@ -11,10 +11,10 @@ from opshim._torch.dispatcher import Handler, Kernel, Kernels
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim.impls.host.generators import HostGenerator
-from opshim.routing import Gap
+from opshim.routing import Gap, Router
 
 
-def install(stack: ExitStack, router: Any) -> None:
+def install(stack: ExitStack, router: Router) -> None:
     backend, kernels = router.backend, Kernels(stack)
 
     @cache
@@ -36,7 +36,7 @@ def install(stack: ExitStack, router: Any) -> None:
         return HostGenerator.standing_for(torch.device(device))
 
 
-def _diverter(router: Any, op: Op) -> Handler:
+def _diverter(router: Router, op: Op) -> Handler:
     gap = Gap("failed", "the backend has no generator, so the CPU's draws the numbers", "cpu")
 
     def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

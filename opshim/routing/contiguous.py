@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim._torch.arguments import map_tensors, memory_id, tensors_in, written_tensors
+from opshim._torch.arguments import memory_id, tensors_in, written_tensors
+from opshim._torch.dispatcher import Kernel
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-
-Function = Callable[..., Any]
+from opshim.impls.host.call import HostCall
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -28,28 +28,28 @@ def could_help(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return not all(map(_is_plain, tensors_in((*args, *kwargs.values()))))
 
 
-def on_copies(op: Op, native: Function, is_faulty: Callable[..., object]) -> Function:
+def on_copies(op: Op, native: Kernel, is_faulty: Callable[..., object]) -> Kernel:
     """`native` behind contiguous copies. `is_faulty(op, args, kwargs)` says if they are no cure."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors = {id(tensor): tensor for tensor in tensors_in((*args, *kwargs.values()))}
-        written = {id(t): t for t in written_tensors(op, args, kwargs)}
+        written = written_tensors(op, args, kwargs)
         memories = [memory_id(tensor) for tensor in tensors.values()]
-        if any(memories.count(memory_id(tensor)) > 1 for tensor in written.values()):
+        if any(memories.count(memory_id(tensor)) > 1 for tensor in written):
             raise Declined("its arguments share memory")
-        copies = {
-            key: tensor.clone(memory_format=torch.contiguous_format)
-            for key, tensor in tensors.items()
-            if not _is_plain(tensor)
-        }
-        plain_args, plain_kwargs = map_tensors(lambda t: copies.get(id(t), t), (args, kwargs))
-        if is_faulty(op, plain_args, plain_kwargs):
+        call = HostCall(args, kwargs, _plain)
+        if is_faulty(op, call.args, call.kwargs):
             raise Declined("the fault holds for contiguous tensors too")
-        result = native(*plain_args, **plain_kwargs)
-        originals = {id(copies[key]): tensor for key, tensor in written.items() if key in copies}
-        for tensor in originals.values():
-            copy = copies[id(tensor)]
-            (tensor if tensor.shape == copy.shape else tensor.resize_(copy.shape)).copy_(copy)
-        return map_tensors(lambda t: originals.get(id(t), t), result)
+        result = call.run(native)
+        call.write_back(written, _store)
+        return call.results(result, lambda tensor: tensor)
 
     return run
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor if _is_plain(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _store(tensor: Tensor, copy: Tensor) -> None:
+    (tensor if tensor.shape == copy.shape else tensor.resize_(copy.shape)).copy_(copy)

@@ -10,6 +10,7 @@ from torch import Tensor
 from opshim._torch.layouts import holds_sparse_tensors
 from opshim.backends.faults import dtype_name
 from opshim.backends.live import Backend
+from opshim.routing.reproduction import reproduce
 from opshim.routing.router import Router
 
 
@@ -47,12 +48,14 @@ class Limits:
         """Whether the backend's kernels cannot be trusted with it, on this adapter or another."""
         return dtype in self._unsupported
 
-    def example(self, objection: str) -> Tensor:
-        """A small CPU tensor that meets this objection."""
+    def reproduction(self, objection: str) -> str:
+        """A script that moves such a tensor: it is the gap, whichever op meets it."""
         dtype = getattr(torch, objection, None)
         rank = self.max_rank + 1 if self.max_rank and objection.endswith("dimensions") else 1
         made = torch.zeros([1] * rank, dtype=dtype, device="cpu")
-        return made.to_sparse() if objection == "sparse tensors" else made
+        made = made.to_sparse() if objection == "sparse tensors" else made
+        backend, move = self._router.backend, torch.ops.aten._to_copy.default
+        return reproduce(move, [made], {"device": backend.device}, backend, "failed")
 
     def objection_to(self, tensor: Tensor) -> str:
         return self.objection(self.lowered(tensor.dtype), tensor.dim(), tensor.layout)

@@ -13,6 +13,7 @@ from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
 from opshim.report import Report, Row
 from opshim.routing.call_sites import PHASES, Place, place, with_phase
+from opshim.routing.gaps import Gap
 
 #: Looking at the stack is slow, so only an op's first calls are asked where they come from.
 LOCATED_CALLS = 32
@@ -76,21 +77,14 @@ class Recorder:
         return self._tallies.get(key) or self._tallies.setdefault(key, Tally())
 
     def add(
-        self,
-        op: Op | str,
-        status: str,
-        route: str,
-        bytes_copied: int = 0,
-        seconds: float = 0.0,
-        reason: str = "",
-        calls: int = 1,
+        self, op: Op | str, gap: Gap, route: str, seconds: float, copied: int, calls: int
     ) -> Tally:
         """Count a call of a gap. Only `Router.record` may call this."""
-        tally = self.tally(op, status, route)
+        tally = self.tally(op, gap.status, route)
         tally.calls += calls
         tally.seconds += seconds
-        tally.bytes_copied += bytes_copied
-        tally.reason = tally.reason or reason
+        tally.bytes_copied += copied
+        tally.reason = tally.reason or gap.reason
         tally.phases = with_phase(tally.phases)
         if tally.calls <= _LOCATED_BACKWARD_CALLS:
             if graph_task() != -1:

@@ -6,7 +6,7 @@ import keyword
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +14,9 @@ from torch import Tensor
 from opshim._torch.arguments import tensors_in
 from opshim._torch.ops import Op
 from opshim._torch.schema import Argument, describe
+from opshim._torch.strides import span
+from opshim.backends.live import Backend
 from opshim.backends.profile import load_profile, shipped_profiles
-
-if TYPE_CHECKING:
-    from opshim.backends.live import Backend
 
 # Their lists hold any number of like items.
 _OF_ANY_LENGTH = re.compile(r"foreach|_fused_(adam|sgd|adagrad)|::_?(cat|stack)\b")
@@ -176,8 +175,7 @@ class _Call:
             source = self._values(argument, tensor, shape) + move
         else:
             strides, offset = list(tensor.stride()), min(int(tensor.storage_offset()), 16)
-            span = offset + 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-            source = self._values(argument, tensor, [span]) + move
+            source = self._values(argument, tensor, [offset + span(tensor)]) + move
             if argument.written and not self.backward:
                 # A wrong write may land between the view's elements.
                 self.setup.append(f"{name}_memory = {source}")

@@ -27,6 +27,8 @@ from opshim.routing.state import MOVING_DATA, claim_bytes, serving, state, unrep
 from opshim.routing.trial import Planner
 
 T = TypeVar("T")
+#: The candidates of the allowed routes, each with its route's name, best first.
+Plan = list[tuple[str, Candidate]]
 _log = logging.getLogger(__name__)
 _MOST_FAULTS_OF_AN_OP = 16
 
@@ -62,7 +64,7 @@ class Router:
         slow = backend.profile.slow if backend.profile and _may_be_faster(backend, options) else ()
         self.slow = _rules(slow, backend.version)
         # Keyed by id, since an op's own hash runs in Python. The candidates keep the op alive.
-        self._plans: dict[tuple[int, str | None], list[tuple[str, Candidate]]] = {}
+        self._plans: dict[tuple[int, str | None], Plan] = {}
         self._bugs: set[str] = set()
         self._planner = Planner()
         self._helpers: dict[object, Any] = {}
@@ -135,12 +137,12 @@ class Router:
         row = op
         if gap.route and gap.status == "missing" and not isinstance(op, str):
             row = self.backend.kernel_of(op)  # As it would be without `force=`.
-        tally = self.recorder.add(row, gap.status, route, copied, seconds, gap.reason, calls)
+        tally = self.recorder.add(row, gap, route, seconds, copied, calls)
         if calls > 0 and _log.isEnabledFor(logging.DEBUG):
             name, why = getattr(op, "_name", op), gap.reason or "no kernel"
             _log.debug("%s is %s (%s), and took the %s route", name, gap.status, why, route)
         if gap.reproduce and not tally.reproduction:
-            tally.reproduction = self._reproduction(gap.reproduce)
+            tally.reproduction = _reproduction(gap.reproduce)
         if isinstance(op, str):
             return
         if (call := traced.call) is not None:
@@ -151,7 +153,7 @@ class Router:
             tally.add_example(signatures.text_of(args, kwargs))
             if not tally.reproduction and gap.status != "native":
                 write = partial(reproduce, op, args, kwargs, self.backend, gap.status)
-                tally.reproduction = self._reproduction(write)
+                tally.reproduction = _reproduction(write)
 
     def record_bug(self, where: str, error: BaseException) -> None:
         """Tell of an exception in opshim's own code, which the run goes on without."""
@@ -160,6 +162,10 @@ class Router:
         if text not in self._bugs:
             self._bugs.add(text)
             _log.warning("%s: %s", text, message_of(error), exc_info=error)
+
+    def record_check(self, copied: int) -> None:
+        """Count bytes that left the device only to be compared."""
+        self.recorder.checked_bytes += copied
 
     @contextmanager
     def checking(self, op: Op) -> Iterator[None]:
@@ -171,7 +177,7 @@ class Router:
                 yield
         finally:
             traced.call = call
-            self.recorder.checked_bytes += claim_bytes(before)
+            self.record_check(claim_bytes(before))
 
     def refuse(
         self, op: Op, args: Args, kwargs: Kwargs, gap: Gap, refusals: dict[str, str]
@@ -189,8 +195,7 @@ class Router:
         self.record(op, args, kwargs, Gap(gap.status, reason, gap.route), "none")
         return unserved.explain(op, trouble, signatures.text_of(args, kwargs), allowed, refusals)
 
-    def _plan(self, op: Op, forced: str | None) -> list[tuple[str, Candidate]]:
-        """The candidates of the allowed routes, each with its route's name, best first."""
+    def _plan(self, op: Op, forced: str | None) -> Plan:
         allowed = {"native", *([forced] if forced else self.options.routes)}
         plan = []
         for route in ROUTES:
@@ -204,13 +209,7 @@ class Router:
         return self._plans.setdefault((id(op), forced), plan)
 
     def _first_route(
-        self,
-        plan: list[tuple[str, Candidate]],
-        op: Op,
-        args: Args,
-        kwargs: Kwargs,
-        gap: Gap,
-        refusals: dict[str, str],
+        self, plan: Plan, op: Op, args: Args, kwargs: Kwargs, gap: Gap, refusals: dict[str, str]
     ) -> tuple[str | None, Any]:
         """The route that served the call, and its result. The others add to `refusals`."""
         outer, kind, served, result = state.serving, None, None, None
@@ -246,15 +245,14 @@ class Router:
             self.record_bug(f"the {route} route of {op._name}", error)
         return served, result
 
-    def _reproduction(self, write: Callable[[], str]) -> str:
-        try:
-            return write()
-        except Exception as error:
-            # An argument that cannot be written down must not stop the user's run.
-            _log.warning("No reproduction could be written", exc_info=True)
-            return (
-                f"# No reproduction could be written for these arguments ({type(error).__name__})."
-            )
+
+def _reproduction(write: Callable[[], str]) -> str:
+    try:
+        return write()
+    except Exception as error:
+        # An argument that cannot be written down must not stop the user's run.
+        _log.warning("No reproduction could be written", exc_info=True)
+        return f"# No reproduction could be written for these arguments ({type(error).__name__})."
 
 
 def _may_be_faster(backend: Backend, options: Options) -> bool:

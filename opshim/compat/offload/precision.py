@@ -65,7 +65,7 @@ def _serve(
         if args[0].dtype is dtype and (location := _kept_in_step(args[0])):
             before = unreported_bytes()
             _write_through_allocation(op, location, args)
-            router.recorder.add(op, "wrong", "cpu", claim_bytes(before), reason=reason)
+            router.record(op.name(), (), {}, Gap("wrong", reason), "cpu", 0.0, claim_bytes(before))
             return args[0]
         if op in _FILLS or _copies_exactly(*args[:2]):
             return native(*args, **kwargs)

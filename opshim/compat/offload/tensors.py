@@ -8,7 +8,7 @@ import copy
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +22,7 @@ from opshim._torch.temporaries import is_temporary, references
 from opshim.compat.offload.calls import FunctionCall, with_seeds_beside
 from opshim.compat.offload.mirrors import Mirror, mirrors_of
 from opshim.impls.host.differentiable import DifferentiableCall
+from opshim.routing import Gap, Router
 from opshim.routing.limits import Limits
 from opshim.routing.state import state
 
@@ -111,7 +112,7 @@ def unmark(tensor: Tensor) -> None:
 class Offloader:
     """Runs on the CPU, and reports, the calls that involve what one backend cannot hold."""
 
-    def __init__(self, router: Any) -> None:
+    def __init__(self, router: Router) -> None:
         self.router = router
         self.limits = Limits(router)
         self.device_type: str = router.backend.device_type
@@ -153,7 +154,7 @@ class Offloader:
             if mirror.refresh(view):
                 self.report("aten::copy_", objection, mirror.nbytes)
             else:
-                self.router.recorder.checked_bytes += mirror.nbytes
+                self.router.record_check(mirror.nbytes)
 
     def run(self, func: Any, args: Any, kwargs: Any, home: torch.device, objection: str) -> Any:
         """Serve a call whose result `home` cannot hold, for the reason `objection`."""
@@ -167,18 +168,11 @@ class Offloader:
         reason = f"the device cannot hold {objection or 'the tensor that this is a view of'}"
         status = "missing" if objection == "sparse tensors" else "failed"
         if "cpu" not in self.router.options.routes:
-            self.router.recorder.add(name, status, "none", reason=reason)
+            self.router.record(name, (), {}, Gap(status, reason), "none")
             raise UnsupportedOpError(f"{name}: {reason}, and the cpu route is not allowed")
-        tally = self.router.recorder.add(name, status, "cpu", copied, seconds, reason)
-        if objection and not tally.reproduction:
-            from opshim.routing.reproduction import reproduce
-
-            # The gap is the tensor, whichever op meets it.
-            backend, example = self.router.backend, self.limits.example(objection)
-            move = torch.ops.aten._to_copy.default
-            tally.reproduction = reproduce(
-                move, [example], {"device": backend.device}, backend, "failed"
-            )
+        write = partial(self.limits.reproduction, objection) if objection else None
+        gap = Gap(status, reason, reproduce=write)
+        self.router.record(name, (), {}, gap, "cpu", seconds, copied)
 
     def _run(self, call: FunctionCall, home: torch.device, objection: str) -> Any:
         started = time.perf_counter()

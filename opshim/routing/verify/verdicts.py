@@ -12,7 +12,6 @@ import json
 import logging
 import zlib
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any
 
 from opshim._base.cache import cache_folder
@@ -91,10 +90,12 @@ class Verdicts:
     def _make_room(self) -> None:
         folder = self._path.parent
         folder.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # Another process may be doing the same.
+        try:
             files = sorted(folder.glob("*.v1"), key=lambda path: -path.stat().st_mtime)
             for path in files[_MOST_FILES - 1 :]:
                 path.unlink()
+        except OSError as error:  # Another process may be doing the same.
+            _log.debug("Old verdicts were not removed: %s", error)
 
 
 def _digest(key: Hashable) -> str:
