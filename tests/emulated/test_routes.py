@@ -11,6 +11,7 @@ import opshim
 from opshim.backends.profile import load_profile
 from opshim.compare.reference import Reference
 from opshim.impls import decompositions
+from opshim.report import schema
 from opshim.routing import routes
 from opshim.routing.recording import LOCATED_CALLS
 from opshim.tools.ops.outlook import Outlook
@@ -26,7 +27,7 @@ class LookupRoute(routes.Route):
         if request.op is ERFINV:
             yield routes.Candidate(lambda x, out: out.copy_(torch.full(x.shape, 7.0)))
 
-    def differentiable(self, op, count):
+    def differentiable(self, op, on_host):
         return lambda x, weight, bias=None: x * 7
 
     def has_kernel(self, op, table):
@@ -54,6 +55,10 @@ def test_one_class_adds_a_route(request):
     with opshim.patch(report=False, force={"aten::linear": "lookup"}):
         y = torch.nn.functional.linear(x.requires_grad_(), x)
         assert torch.autograd.grad(y.sum(), x)[0].tolist() == [[7, 7], [7, 7]]
+
+
+def test_a_saved_report_can_name_every_route():
+    assert {route.name for route in routes.ROUTES} <= set(schema.ROUTES)
 
 
 @pytest.mark.parametrize("trace", [True, False])
