@@ -12,7 +12,7 @@ from opshim._torch.arguments import tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.compare import tolerance
-from opshim.compare.reference import read
+from opshim.compare.saved import read
 from opshim.compare.tolerance import Tolerance
 from opshim.impls.host.call import HostCall
 
