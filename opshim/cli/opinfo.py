@@ -6,6 +6,7 @@ import argparse
 import itertools
 import json
 from collections import Counter
+from dataclasses import fields
 from typing import Any
 
 from opshim._base.files import check_writable
@@ -38,18 +39,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("patterns", nargs="*", metavar="PATTERN", help="entry names, such as 'linalg.*'")
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--emulate", metavar="PROFILE")
-    target.add_argument("--backend", metavar="NAME", help="a name that opshim.device() takes")
+    target.add_argument(
+        "--backend", dest="device", metavar="NAME", help="a name that opshim.device() takes"
+    )
     target.add_argument(
         "--decompositions", action="store_true", help="check every decomposition, on the CPU"
     )
     target.add_argument("--rerun", metavar="FILE", help="rerun the failures of saved results")
-    add("--dtype", type=_listed(), default=plan.dtypes, help="such as float32,int64")
+    add("--dtype", dest="dtypes", type=_listed(), default=plan.dtypes, help="such as float32,int64")
     add("--forms", type=_listed(*FORMS), default=plan.forms, help=f"of {','.join(FORMS)}")
     add("--layouts", type=_listed(*LAYOUTS), default=plan.layouts, help=f"of {','.join(LAYOUTS)}")
     add("--special", action="store_true", help="put NaN, infinities and extremes in the samples")
     add("--varied", action="store_true", help="add samples of mixed dtypes and of high rank")
-    add("--unpatched", action="store_true", help="run without opshim.patch()")
-    add("--patch", type=_options, default={}, metavar="JSON", help="keywords for opshim.patch()")
+    add("--unpatched", dest="patched", action="store_false", help="run without opshim.patch()")
+    keywords = "keywords for opshim.patch()"
+    add("--patch", dest="patch_options", type=_options, default={}, metavar="JSON", help=keywords)
     add("--largest", type=positive, metavar="N", help="only samples of up to N elements")
     add("--slice", type=positive, metavar="N", help="only N entries, chosen by the seed")
     add("--seed", type=int, default=0)
@@ -60,23 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _plan(args: argparse.Namespace) -> Plan:
-    return Plan(
-        emulate=args.emulate,
-        device="cpu" if args.decompositions else args.backend,
-        decompositions=args.decompositions,
-        dtypes=args.dtype,
-        patterns=args.patterns,
-        patched=not (args.unpatched or args.decompositions),
-        patch_options=args.patch,
-        forms=args.forms,
-        layouts=args.layouts,
-        special=args.special,
-        varied=args.varied,
-        samples=args.samples,
-        largest=args.largest,
-        slice=args.slice,
-        seed=args.seed,
-    )
+    given = {field.name: getattr(args, field.name) for field in fields(Plan)}
+    return Plan(**given | ({"device": "cpu", "patched": False} if args.decompositions else {}))
 
 
 def _describe(outcome: Outcome) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,11 @@ from opshim._torch.arguments import tensors_in
 from opshim._torch.modes import without_modes
 from opshim._torch.opinfo import database, tree_leaves, tree_map
 from opshim.compare.closeness import Labelled
-from opshim.conformance import samples
+from opshim.conformance import samples, variations
 from opshim.conformance.results import Plan
 from opshim.conformance.samples import Placer, Sample
 
+_log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 DOUBLE = {
     torch.float16: torch.float64,
@@ -95,6 +97,15 @@ class Case:
         return torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
 
 
+def unless_refused(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The result, or None if the call raises, as many samples do in some form or dtype."""
+    try:
+        return function(*args, **kwargs)
+    except Exception:
+        _log.debug("a sample is refused", exc_info=True)
+        return None
+
+
 def _copied_out(function: Callable[..., Any], *args: Any, out: Any, **kwargs: Any) -> Any:
     results = tensors_in([function(*args, **kwargs)])
     for target, result in zip(tensors_in([out]), results, strict=True):
@@ -122,7 +133,7 @@ def labelled(label: str, value: Any) -> list[tuple[str, Any]]:
 def cases_of(name: str, dtype_name: str, plan: Plan) -> Iterator[Case]:
     entry, dtype = database()[name], samples.dtype_named(dtype_name)
     grad = "grad" in plan.forms and samples.differentiable(entry, dtype)
-    for sample in samples.samples_of(entry, dtype, plan):
+    for sample in samples.samples_of(entry, dtype, plan, variations.of):
         possible = {
             "value": True,
             "grad": grad,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -15,11 +14,9 @@ from opshim._torch.modes import without_modes
 from opshim.backends import live
 from opshim.compare import closeness
 from opshim.conformance import reasons
-from opshim.conformance.cases import Case
+from opshim.conformance.cases import Case, unless_refused
 from opshim.conformance.loop import EntryLoop, Problems
 from opshim.conformance.results import Outcome, Plan
-
-_log = logging.getLogger(__name__)
 
 
 class Checker(EntryLoop):
@@ -77,13 +74,9 @@ class Checker(EntryLoop):
 
 def _on_cpu(case: Case, double: bool = False) -> closeness.Labelled | None:
     """The reference, or None if the CPU refuses this form of this sample."""
-    try:
-        # Under a mode torch takes other branches, whose faults would cancel out on both sides.
-        with without_modes():
-            return case.run(torch.device("cpu"), double)
-    except Exception as error:
-        _log.debug("the CPU refuses %s, %s: %r", case.name, case, error)
-        return None
+    # Under a mode torch takes other branches, whose faults would cancel out on both sides.
+    with without_modes():
+        return unless_refused(case.run, torch.device("cpu"), double)
 
 
 @functools.cache

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from opshim._torch.arguments import map_tensors, tensors_in
 from opshim._torch.modes import Mode
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.conformance import exercises, samples, shadow
+from opshim.conformance import cases, exercises, samples, shadow
 from opshim.conformance.results import Plan
 from opshim.impls.decompositions import predict, registry
 
@@ -43,12 +43,17 @@ class _Collector(shadow.Shadow):
         if any(x.dtype == torch.float64 or not x.numel() for x in tensors):
             return
         for i, function in enumerate(registry.written_for(op)):
-            with contextlib.suppress(Exception):
-                # The first call fills the caches of tables, which are made on the host too.
-                function(*map_tensors(torch.clone, args), **kwargs)
-                with _Calls() as calls:
-                    function(*map_tensors(torch.clone, args), **kwargs)
-                self.leaves.setdefault(op.name(), {}).setdefault(i, set()).update(calls.names)
+            # The first call fills the caches of tables, which are made on the host too.
+            if cases.unless_refused(_calls_of, function, args, kwargs) is not None:
+                names = _calls_of(function, args, kwargs)
+                self.leaves.setdefault(op.name(), {}).setdefault(i, set()).update(names)
+
+
+def _calls_of(function: Callable[..., Any], args: Any, kwargs: Any) -> set[str]:
+    args = map_tensors(torch.clone, args)
+    with _Calls() as calls:
+        function(*args, **kwargs)
+    return calls.names
 
 
 def collect() -> dict[str, list[str]]:
@@ -61,9 +66,7 @@ def collect() -> dict[str, list[str]]:
         exercises.run_all()
     found = collector.leaves
     for name, call in exercises.without_cpu_kernel().items():
-        with _Calls() as calls:
-            call()
-        found[name] = {0: calls.names}
+        found[name] = {0: _calls_of(call, (), {})}
     # This one calls its own 2-D form, so it cures a fault but cannot stand in for a missing kernel.
     found.pop("aten::convolution", None)
     return {name: [" ".join(sorted(way)) for way in found[name].values()] for name in sorted(found)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import itertools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,8 +14,8 @@ from torch import Tensor
 from opshim._base.errors import InputError
 from opshim._torch.arguments import tensors_in
 from opshim._torch.opinfo import Entry, database, tree_map
+from opshim._torch.strides import dense_strides
 from opshim.backends.faults import dtype_name
-from opshim.conformance import variations
 from opshim.conformance.results import Plan
 
 _SPECIAL = (float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.0, -1.0, 1e-20, 3e4, -100.0)
@@ -82,7 +81,9 @@ def differentiable(entry: Entry, dtype: torch.dtype) -> bool:
     )
 
 
-def samples_of(entry: Entry, dtype: torch.dtype, plan: Plan) -> list[Sample]:
+def samples_of(
+    entry: Entry, dtype: torch.dtype, plan: Plan, vary: Callable[[list[Sample]], list[Sample]]
+) -> list[Sample]:
     """The dense samples of an entry, at most `plan.samples` of them. A seed gives the same ones."""
     torch.manual_seed(plan.seed)
     random.seed(plan.seed)
@@ -96,7 +97,7 @@ def samples_of(entry: Entry, dtype: torch.dtype, plan: Plan) -> list[Sample]:
     if largest := plan.largest:
         samples = [s for s in samples if all(x.numel() <= largest for x in s.tensors)]
     count = samples[-1].index + 1 if samples else 0
-    varied = variations.of(samples) if plan.varied else []
+    varied = vary(samples) if plan.varied else []
     samples = _some(samples, plan.samples, f"{plan.seed} {entry.name}")
     samples += [replace(sample, index=count + i) for i, sample in enumerate(varied)]
     return [_with_special_values(s) for s in samples] if plan.special else samples
@@ -162,7 +163,7 @@ class Placer:
         if self.layout == "strided" and x.numel():
             junk = torch.full_like(x, float("nan") if x.is_floating_point() else 1)
             buffer = self._buffer(torch.stack([junk, x], -1).contiguous().view(-1))
-            strides = [2 * s for s in _contiguous_strides(x.shape)]
+            strides = [2 * s for s in dense_strides(x.shape)]
             return buffer.as_strided(x.shape, strides, 1)
         key = (x.untyped_storage().data_ptr(), x.dtype)
         if key not in self._storages or not x.numel():
@@ -175,7 +176,3 @@ class Placer:
         flat = flat.to(self.dtypes.get(flat.dtype, flat.dtype), copy=True).to(self.device)
         self.buffers.append(flat)
         return flat
-
-
-def _contiguous_strides(shape: torch.Size) -> list[int]:
-    return list(itertools.accumulate(reversed(shape), lambda a, b: a * b, initial=1))[-2::-1]

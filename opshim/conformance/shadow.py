@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ from opshim.impls import decompositions, variants
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
-_log = logging.getLogger(__name__)
 
 
 class Shadow(Mode):
@@ -56,13 +54,7 @@ class Shadow(Mode):
         return op(*args, **kwargs)
 
     def compare(self, op: Op, args: Any, kwargs: Any) -> None:
-        def reference(double: bool) -> closeness.Labelled | None:
-            try:
-                return _observe(op, op, args, kwargs, double)
-            except Exception as error:
-                _log.debug("the CPU refuses %s: %r", op, error)
-                return None
-
+        reference = functools.partial(cases.unless_refused, _observe, op, op, args, kwargs)
         expected, precise = reference(False), functools.cache(lambda: reference(True))
         functional = variants.functional_of(op)
         names = {op.name(), (functional or op).name()}
@@ -121,20 +113,15 @@ class DecompositionChecker(EntryLoop):
         super().__init__(plan)
         self._given = shadow
 
-    def cases(self, entry: str, dtype: str) -> Iterator[cases.Case]:
+    def cases(self, entry: str, dtype: str) -> list[cases.Case]:
         self._shadow = self._given or Shadow()
-        try:
-            yield from super().cases(entry, dtype)
-        except Exception as error:
-            # The samples of a dtype that the CPU refuses are wanted too, where they can be made.
-            _log.debug("%s has no samples in %s: %r", entry, dtype, error)
-            yield from cases.refused_cases(entry, self.plan)
+        # The samples of a dtype that the CPU refuses are wanted too, where they can be made.
+        found: list[cases.Case] = []
+        cases.unless_refused(found.extend, super().cases(entry, dtype))
+        return found or cases.refused_cases(entry, self.plan)
 
     def run(self, case: cases.Case) -> Problems:
-        try:
-            case.run(_CPU, within=self._shadow)
-        except Exception as error:
-            _log.debug("the CPU refuses %s, %s: %r", case.name, case, error)
+        cases.unless_refused(case.run, _CPU, within=self._shadow)
         problems, self._shadow.problems = self._shadow.problems, []
         return problems
 

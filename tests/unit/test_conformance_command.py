@@ -35,6 +35,7 @@ for line in sys.stdin:
 def _stand_in(tmp_path, monkeypatch):
     (tmp_path / "stand_in.py").write_text(WORKER, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(Plan, "worker", "stand_in")
 
 
