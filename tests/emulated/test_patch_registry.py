@@ -84,6 +84,7 @@ block()
 assert rest() == others
 changed = [(owner, name) for owner, names in before.values() for name in {*names, *vars(owner)}
            if names.get(name, 0) is not vars(owner).get(name, 1)
+           and type(names.get(name)) is not int  # Torch counts its hooks and compilations.
            and (callable(names.get(name)) or isinstance(owner, type))]
 assert not changed, changed
 """
