@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.ops import lookup
-from opshim.impls.decompositions import products, recurrent
+from opshim.impls.decompositions import mps, products, recurrent
 
 aten = torch.ops.aten
 
@@ -97,6 +97,8 @@ def run_all() -> None:
         torch.nn.functional.pad(volume, (1, 2, -1, 3, 2, 0), padding).square().sum().backward()
     x = torch.randn(4, 6)
     torch.normal(1.0, x.abs())
+    for reduce, source in itertools.product(("add", "multiply"), (x + 1, 1.5)):
+        x.scatter(1, torch.tensor([[0, 2, 2], [5, 5, 5]]), source, reduce=reduce)
     for gelu in (False, True):
         aten._addmm_activation(x[0, :4], x, x.t(), use_gelu=gelu)
     aten.norm(x, 3, [1], True)
@@ -116,7 +118,10 @@ def without_cpu_kernel() -> dict[str, Callable[[], Any]]:
     """Calls of the decompositions that the CPU has no kernel to compare with, by op name."""
     state, three, four, five = (torch.rand(2, 3 * gates) for gates in (1, 3, 4, 5))
     square, wanted = torch.rand(3, 3), [True] * 3
+    image = torch.rand(1, 2, 3, 3)
     return {
+        "aten::_scaled_dot_product_attention_math_for_mps": lambda: mps.attention(*[image] * 3),
+        "aten::max_pool2d_backward": lambda: mps.max_pool2d_backward(image, image, [1, 1]),
         "aten::linear_backward": lambda: products.linear_backward(state, state, square, wanted),
         "aten::matmul_backward": lambda: products.matmul_backward(state, state, square, wanted),
         "aten::_thnn_fused_lstm_cell": lambda: recurrent.lstm_cell(four, four, state),

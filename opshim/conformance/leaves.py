@@ -69,6 +69,7 @@ def collect() -> dict[str, list[str]]:
         found[name] = {0: _calls_of(call, (), {})}
     # This one calls its own 2-D form, so it cures a fault but cannot stand in for a missing kernel.
     found.pop("aten::convolution", None)
+    found.pop("aten::abs", None)  # It serves only integers, and forecasts are for float32.
     return {name: [" ".join(sorted(way)) for way in found[name].values()] for name in sorted(found)}
 
 

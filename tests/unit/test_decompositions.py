@@ -14,7 +14,7 @@ from opshim.impls import decompositions, variants
 from opshim.impls.decompositions import borrowed, registry
 from tests.support import require
 
-# The CPU never calls these. They are tested below, or in emulated/test_staying_on_device.py.
+# The CPU never calls these. They are tested below, or in the emulated and builtin suites.
 ONLY_ON_DEVICES = {
     *exercises.without_cpu_kernel(),
     "aten::convolution_overrideable",
