@@ -65,9 +65,9 @@ def backend_facts(name: str, module: str) -> dict[str, Any]:
 
 
 def opencl_facts() -> dict[str, Any]:
-    from opshim.impls.opencl.runtime.platforms import Limits, devices
+    from opshim.impls.opencl.runtime.platforms import Limits, devices, require_pyopencl
 
-    import_module("pyopencl")  # `devices` would hide why it does not load
+    require_pyopencl()
     described = [
         {
             "name": limits.name,

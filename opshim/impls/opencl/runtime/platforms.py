@@ -63,6 +63,11 @@ def is_gpu(device: Any) -> bool:
     return bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
 
 
+def require_pyopencl() -> None:
+    """Raises the reason why pyopencl does not load, which `devices` hides."""
+    import pyopencl  # noqa: F401
+
+
 def devices() -> list[Any]:
     """Every OpenCL device, in the order of `opencl:N`: discrete GPUs, other GPUs, the rest."""
     try:
