@@ -75,7 +75,7 @@ def record(stack: ExitStack, name: str, undo: Function | None = None, *args: Any
 def insert(stack: ExitStack, name: str, entries: list[Any], entry: Any, index: int = 0) -> None:
     """Add an entry to someone else's list, such as `sys.meta_path`."""
     entries.insert(index, entry)
-    record(stack, name, lambda: entry in entries and entries.remove(entry))
+    record(stack, name, lambda: entries.remove(entry) if entry in entries else None)
 
 
 def around(stack: ExitStack, owner: Any, name: str) -> Callable[[Function], Function]:
