@@ -4,7 +4,6 @@ import os
 import re
 from collections import defaultdict
 
-from opshim.report.data import Report, Row
 from opshim.report.document import (
     Block,
     Cell,
@@ -20,6 +19,7 @@ from opshim.report.document import (
     Table,
     Tone,
 )
+from opshim.report.run import Row, Run
 from opshim.report.text import clip, count, duration, percent, size, some
 
 ROUTE_TONES: dict[str, Tone] = {
@@ -50,7 +50,7 @@ _GAP_COLUMNS = [
 _NATIVE_COLUMNS = [Column("op", "code"), Column("phase", below=True), *_COSTS]
 
 
-def verdict(report: Report) -> tuple[Cell, str]:
+def verdict(report: Run) -> tuple[Cell, str]:
     """Whether the model runs: in a word or two, and in a sentence."""
     gaps = report.gaps
     if unserved := {row.op for row in report.unserved}:
@@ -69,7 +69,7 @@ def verdict(report: Report) -> tuple[Cell, str]:
     return Cell("with opshim", "good"), f"{filled}, none through the CPU."
 
 
-def describe(report: Report) -> Document:
+def describe(report: Run) -> Document:
     word, sentence = verdict(report)
     blocks: list[Block] = [Paragraph(sentence, word.tone), *_shares(report)]
     if report.error:
@@ -90,13 +90,13 @@ def describe(report: Report) -> Document:
     return Document(f"opshim report: {clip(report.backend_label, 200)}", blocks)
 
 
-def remarks(report: Report) -> list[str]:
+def remarks(report: Run) -> list[str]:
     """Whether the results were checked, and then the notes."""
     checked = _CHECKED.get(report.verified)
     return [checked, *report.notes] if checked else report.notes
 
 
-def _for_speed(report: Report) -> list[Block]:
+def _for_speed(report: Run) -> list[Block]:
     rows = [row for row in report.ops if row.is_for_speed and not report.is_gap(row)]
     if not rows:
         return []
@@ -106,13 +106,13 @@ def _for_speed(report: Report) -> list[Block]:
     return [Heading("Taken for speed"), Paragraph(text), Table(_NATIVE_COLUMNS, lines)]
 
 
-def environment_facts(report: Report, device: bool = True) -> str:
+def environment_facts(report: Run, device: bool = True) -> str:
     values = dict.fromkeys(("device", "opshim", "torch", "python")) | report.environment
     values["device"] = device and report.backend.get("device")
     return clip(", ".join(f"{key} {value}" for key, value in values.items() if value), 1000)
 
 
-def _shares(report: Report) -> list[Block]:
+def _shares(report: Run) -> list[Block]:
     if not report.traced:
         return [Paragraph("Native ops were not traced, so there are no shares to give.")]
     if not report.ops:
@@ -175,7 +175,7 @@ def _details(row: Row) -> list[Block]:
     return blocks
 
 
-def _time_by_route(report: Report) -> list[Block]:
+def _time_by_route(report: Run) -> list[Block]:
     seconds: dict[str, float] = defaultdict(float)
     for row in report.ops:
         seconds[row.route] += row.seconds
