@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
+from warnings import warn
 
 import torch
 from torch import Tensor
@@ -43,18 +44,24 @@ def rules_for(faults: Iterable[Rule], backend_version: str | None) -> dict[Op, l
     """The faults that hold for this backend release and torch, under each overload they cover.
 
     A rule for an op that this torch lacks is left out, as is an overload without the arguments
-    that the rule's conditions name.
+    that the rule's conditions name. If that leaves no overload, it warns.
     """
     rules: dict[Op, list[Rule]] = {}
     for fault in dict.fromkeys(faults):
         if not fault.applies_to(backend_version, str(torch.__version__)):
             continue
         name = fault.op.removesuffix(".default")
-        for op in overloads(name):
-            if name != fault.op and op.name() != name:
-                continue
-            if all(_can_hold(condition, op) for condition in fault.when):
-                rules.setdefault(op, []).append(fault)
+        ops = [op for op in overloads(name) if name == fault.op or op.name() == name]
+        covered = [op for op in ops if not _lacking(fault.when, op)]
+        if ops and not covered:
+            lacking = min((_lacking(fault.when, op) for op in ops), key=len)
+            warn(
+                f"opshim: a rule for {fault.op} can never apply: in torch {torch.__version__} "
+                f"that op has no argument {', '.join(map(repr, lacking))}",
+                stacklevel=2,
+            )
+        for op in covered:
+            rules.setdefault(op, []).append(fault)
     return rules
 
 
@@ -169,17 +176,17 @@ def _subjects(arg: str, op: Op) -> list[_Reader]:
     return [_reader(op, argument) for argument in describe(op).arguments if belongs(argument)]
 
 
-def _can_hold(condition: Condition, op: Op) -> bool:
-    named = (
-        *(condition.arg, condition.shape_unlike, condition.dtype_unlike, condition.holds),
-        *(condition.indivisible_by, condition.not_dividing, *condition.axes, *condition.times),
-        condition.promotes,
-    )
-    return all(_subjects(name, op) for name in named if isinstance(name, str))
+def _lacking(conditions: Iterable[Condition], op: Op) -> list[str]:
+    """The arguments that the conditions name and `op` does not have."""
+    named: list[Any] = []
+    for each in conditions:
+        named += (each.arg, each.shape_unlike, each.dtype_unlike, each.holds, each.promotes)
+        named += (each.indivisible_by, each.not_dividing, *each.axes, *each.times)
+    return sorted({name for name in named if isinstance(name, str) and not _subjects(name, op)})
 
 
 def _condition_test(condition: Condition, op: Op) -> Matcher:
-    if not _can_hold(condition, op):
+    if _lacking([condition], op):
         return lambda args, kwargs: False
     readers = _subjects(condition.arg, op)
     tests = _tensor_tests(condition, op)

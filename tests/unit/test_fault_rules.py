@@ -170,3 +170,12 @@ def test_induced_rules_cover_every_bad_call_even_without_a_pattern(seed):
 def test_a_rule_for_some_releases_of_macos(release, holds, monkeypatch):
     monkeypatch.setattr("platform.mac_ver", lambda: (release, ("", "", ""), ""))
     assert bool(rules_for([rule("aten::mm", macos_versions="<15")], None)) == holds
+
+
+@pytest.mark.parametrize(
+    "condition", [{"arg": "slef", "rank": [2]}, {"arg": "self", "shape_unlike": "slef"}]
+)
+def test_a_rule_about_an_argument_that_its_op_lacks_warns(condition):
+    fault = Fault.from_dict({"op": "aten::mm", "status": "wrong", "when": [condition]})
+    with pytest.warns(UserWarning, match="aten::mm can never apply.*no argument 'slef'"):
+        assert not rules_for([fault], None)
