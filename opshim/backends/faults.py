@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
 from warnings import warn
@@ -65,6 +67,23 @@ def rules_for(faults: Iterable[Rule], backend_version: str | None) -> dict[Op, l
     return rules
 
 
+class _Repair(threading.local):
+    name = ""
+
+
+_repair = _Repair()
+
+
+@contextmanager
+def repairing(name: str) -> Iterator[None]:
+    """Lift the rules that name this repair, for a caller that corrects the kernel's result."""
+    outer, _repair.name = _repair.name, name
+    try:
+        yield
+    finally:
+        _repair.name = outer
+
+
 def matches(fault: Fault, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Whether this call of `op` meets all of the fault's conditions."""
     return matcher(fault, op)(args, kwargs)
@@ -76,6 +95,8 @@ def matcher(fault: Fault | Slow, op: Op) -> Matcher:
     tests = [_condition_test(condition, op) for condition in fault.when]
     if isinstance(fault, Fault) and fault.inference_mode is not None:
         tests.insert(0, lambda *_: torch.is_inference_mode_enabled() == fault.inference_mode)
+    if isinstance(fault, Fault) and fault.repair:
+        tests.append(lambda *_: _repair.name != fault.repair)
     if len(tests) == 1:
         return tests[0]
 

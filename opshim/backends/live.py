@@ -102,6 +102,14 @@ class Backend:
             return op
         return delegate_of(op) or op
 
+    def callable_form(self, op: Op) -> Op:
+        """The op, or its functional form if Python must not call the kernel or stand before it.
+
+        DirectML's kernels with several `out=` tensors return references to their own locals.
+        """
+        dangles = self.profile and self.profile.loses_writes and not self.emulated
+        return (functional_of(op) or op) if dangles and len(describe(op).outs) > 1 else op
+
     def is_missing(self, op: Op) -> bool:
         """Whether calling this very op finds no kernel. Its parts may be missing in any case."""
         return self._lacks(op.name())

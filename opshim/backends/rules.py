@@ -198,6 +198,8 @@ class Fault:
     macos_versions: _Versions = ""
     #: Where a fault that is only reported can be read about.
     source: str = ""
+    #: The correction in `impls/repairs.py` that makes the kernel's result right.
+    repair: str = ""
 
     @property
     def condition(self) -> str:

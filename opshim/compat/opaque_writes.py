@@ -14,7 +14,15 @@ from torch import Tensor
 
 from opshim._torch import autograd_guards, opaque
 from opshim._torch.arguments import tensors_in, written_tensors
-from opshim._torch.dispatcher import DELEGATING, IMPLICIT, Handler, Kernel, Kernels, has_kernel
+from opshim._torch.dispatcher import (
+    DELEGATING,
+    IMPLICIT,
+    Handler,
+    Kernel,
+    Kernels,
+    composite_kernel,
+    has_kernel,
+)
 from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim.backends.live import Backend
@@ -38,12 +46,17 @@ _sizing = _Sizing()
 def install(stack: ExitStack, backend: Backend) -> None:
     kernels = Kernels()
     stack.callback(kernels.remove)
-    for op in map(lookup, backend.kernels()):
-        if op is not None and describe(op).written and not describe(op).is_inplace_view:
+    for op in filter(None, map(lookup, backend.kernels())):
+        schema = describe(op)
+        if schema.written and not schema.is_inplace_view and backend.callable_form(op) is op:
             kernels.intercept(op, backend.key, _copier() if op is _copy else _writer(op))
     for op in autograd_guards.ops_with_out():
         if not has_kernel(op.name(), IMPLICIT):
-            autograd_guards.above_autograd(kernels, op, backend.key, _with_empty_outs(op))
+            handler = _with_empty_outs(op, backend.callable_form(op))
+            autograd_guards.above_autograd(kernels, op, backend.key, handler)
+        elif has_kernel(op.name(), backend.key) and (composite := composite_kernel(op)):
+            # The backend's kernel hides torch's composite from autograd, which then has none.
+            kernels.override(op.name(), "Autograd" + backend.key, composite)
 
 
 def _deliver(target: Tensor, result: Tensor, args: Args) -> None:
@@ -128,7 +141,7 @@ def _packed(results: list[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _with_empty_outs(op: Op) -> Handler:
+def _with_empty_outs(op: Op, form: Op) -> Handler:
     """For the user's own calls. Below autograd, a given `out=` looks like one that torch sized."""
     names = describe(op).outs
 
@@ -138,9 +151,12 @@ def _with_empty_outs(op: Op) -> Handler:
             torch.is_grad_enabled() and any(out.requires_grad for out in outs)
         ):
             return native(*args, **kwargs)  # Torch refuses most of these, in its own words.
-        empties = [out.new_empty(0) if out.numel() else out for out in outs]
-        native(*args, **{**kwargs, **dict(zip(names, empties, strict=True))})
-        for out, result in zip(outs, empties, strict=True):
+        if form is op:
+            results = [out.new_empty(0) if out.numel() else out for out in outs]
+            native(*args, **{**kwargs, **dict(zip(names, results, strict=True))})
+        else:
+            results = form(*args, **{k: v for k, v in kwargs.items() if k not in names})
+        for out, result in zip(outs, results, strict=True):
             if result is not out:
                 (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         return _packed(outs)

@@ -14,7 +14,7 @@ from opshim._base.errors import InputError
 
 FORMAT = 1
 FORMS = ("value", "grad", "inplace", "out", "errors")
-LAYOUTS = ("given", "strided")
+LAYOUTS = ("given", "strided", "transposed")
 _SIZE_LIMIT = 64 << 20
 
 

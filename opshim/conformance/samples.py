@@ -133,7 +133,8 @@ class Placer:
     """Copies tensors to a device with plain contiguous copies, and takes views of those.
 
     The layout "given" keeps a sample's strides, offsets and aliasing. "strided" leaves a gap after
-    each element and starts at an offset. `buffers` is all the memory that an op could write to.
+    each element and starts at an offset. "transposed" reverses the order of the dimensions in
+    memory. `buffers` is all the memory that an op could write to.
     """
 
     device: torch.device
@@ -165,6 +166,12 @@ class Placer:
             buffer = self._buffer(torch.stack([junk, x], -1).contiguous().view(-1))
             strides = [2 * s for s in dense_strides(x.shape)]
             return buffer.as_strided(x.shape, strides, 1)
+        if self.layout == "transposed" and x.numel() and x.dim():
+            # A vector cannot be transposed, so it gets gaps. Unlike "strided", it has no offset.
+            flipped = torch.stack([x, x], -1) if x.dim() == 1 else x.permute(*range(x.dim())[::-1])
+            flipped = flipped.clone(memory_format=torch.contiguous_format)
+            strides = [2] if x.dim() == 1 else flipped.stride()[::-1]
+            return self._buffer(flipped.view(-1)).as_strided(x.shape, strides, 0)
         key = (x.untyped_storage().data_ptr(), x.dtype)
         if key not in self._storages or not x.numel():
             whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
+from opshim.backends.faults import repairing
 from opshim.impls.host.transfer import flip_lazy_bits
 
 _FEW_DIMS = 5
@@ -22,31 +23,34 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """`copy_`, as copies of one dtype, with few strides, and into no conjugate view."""
     if target.is_conj() or target.is_neg():
         flip_lazy_bits(target, target).copy_(flip_lazy_bits(source.to(target.dtype), target))
-    elif source.dtype != target.dtype and (source.is_cpu or target.is_cpu):
-        target.copy_(source.cpu().to(target.dtype))
-    elif source.dtype != target.dtype:
-        target.copy_(_converted(source, target.dtype))
-    elif target.dim() > _FEW_DIMS:
-        _copy_in_few_dims(target, source.expand(target.shape))
-    else:
+        return target
+    if source.dtype != target.dtype:
+        on_device = not (source.is_cpu or target.is_cpu)
+        source = _converted(source, target.dtype) if on_device else source.cpu().to(target.dtype)
+    elif target.dim() <= _FEW_DIMS and not _is_wide(target, source):
         raise Declined("there is no simpler copy")
+    _copy_in_few_dims(target, source.expand(target.shape))
     return target
+
+
+def _is_wide(target: Tensor, source: Tensor) -> bool:
+    return target.dtype is torch.int64 and not (target.is_cpu or source.is_cpu)
 
 
 def _converted(source: Tensor, dtype: torch.dtype) -> Tensor:
     if source.dim() > _FEW_DIMS:
-        return source.reshape(-1).to(dtype).view(source.shape)
+        dense = source.new_empty(source.shape)
+        _copy_in_few_dims(dense, source)
+        return _converted(dense.view(-1), dtype).view(source.shape)
     if dtype is torch.bool:
         return source != 0
     if source.dtype is torch.bool:
-        wide = torch.float32 if dtype.is_floating_point else torch.int64
-        one, zero = (source.new_full((), value, dtype=wide) for value in (1, 0))
-        return torch.where(source, one, zero).to(dtype)
+        one, zero = (source.new_full((), value, dtype=dtype) for value in (1, 0))
+        return torch.where(source, one, zero)
     if dtype is torch.float16 and source.dtype is torch.float32:
-        # A backend's bare copy, so that this one is not rounded all over again.
-        result = torch.empty(source.shape, dtype=dtype, device=source.device)
-        return result.copy_(_rounded_to_half(source))
-    raise Declined("there is no simpler conversion")
+        source = _rounded_to_half(source)
+    with repairing("rounding toward zero"):
+        return source.to(dtype)
 
 
 def _rounded_to_half(x: Tensor) -> Tensor:
@@ -67,9 +71,12 @@ def _copy_in_few_dims(target: Tensor, source: Tensor) -> None:
             dims.append((size, into, outof))
     sizes, intos, outofs = zip(*dims or [(1, 1, 1)], strict=True)
     target, source = target.as_strided(sizes, intos), source.as_strided(sizes, outofs)
-    if target.dim() <= _FEW_DIMS:
+    if target.dim() > _FEW_DIMS:
+        shortest = sizes.index(min(sizes))
+        for part, values in zip(target.unbind(shortest), source.unbind(shortest), strict=True):
+            _copy_in_few_dims(part, values)
+    elif _is_wide(target, source):
+        # DirectML's copy keeps 32 bits of each number, and its sum all of them.
+        torch.add(source, source.new_zeros(()), out=target)
+    else:
         target.copy_(source)
-        return
-    shortest = sizes.index(min(sizes))
-    for part, values in zip(target.unbind(shortest), source.unbind(shortest), strict=True):
-        _copy_in_few_dims(part, values)

@@ -20,7 +20,7 @@ from opshim._torch.arguments import (
 )
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.impls import variants
+from opshim.impls import repairs, variants
 from opshim.impls.decompositions.common import need, reduced_dims, wrap
 from opshim.impls.host import cpu_kernels
 
@@ -55,6 +55,8 @@ def find(op: Op) -> list[Function]:
     elif functional.name() in _OF_EVERY_ELEMENT:
         ways.append(lambda op, given: _call(op, given | {"self": given["self"].reshape(-1)}))
     found: list[Function] = [partial(_bound, way, functional) for way in ways]
+    if repair := repairs.BY_NAME.get(functional.name()):
+        found.append(repair)
     return found if functional is op else [variants.adapt(op, function) for function in found]
 
 
@@ -103,7 +105,7 @@ def _pointwise(op: Op, given: dict[str, Any], flat: bool) -> Any:
     elif flat and not dtype.is_floating_point and "bitwise" not in op.name():
         wide = torch.int64
     device = accelerator_in((), given)
-    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors.values()))
+    shape = torch.broadcast_tensors(*tensors.values())[0].shape
 
     def simple(name: str, tensor: Tensor) -> Tensor:
         if name in _MASKS:

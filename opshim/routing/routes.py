@@ -129,8 +129,9 @@ class DecompositionRoute(Route):
     absent = "there is none"
 
     def candidates(self, request: Request) -> Iterable[Candidate]:
-        if metadata_only := structural.find(request.op):
-            yield Candidate(metadata_only)
+        if rebuilt := structural.find(request.op):
+            yield Candidate(rebuilt)
+            return  # Torch's other forms of a view or a copy all lead back to it.
         functions = self._functions(request.op, request.backend)
         yield from (Candidate(function, needs_trial=True) for function in functions)
         if request.forced:

@@ -27,6 +27,7 @@ class Findings:
         #: The entries that ended a worker, without a kernel to blame, or in every round.
         self.unfinished: dict[tuple[str, str], str] = {}
         self._trials: dict[Trial, None] = {}
+        self._fatal: list[Trial] = []
         self._calls: Counter[tuple[str, str]] = Counter()
         self._again: list[tuple[str, str]] = []
         self._done = self._total = 0
@@ -62,11 +63,13 @@ class Findings:
             return
         call, _ = json.JSONDecoder().raw_decode(outcome.detail)
         reason = "it does not return" if outcome.status == "hung" else ENDS_THE_PROCESS
-        self._add(replace(Trial.from_dict(call), status="failed", reason=reason, aborts=True), 1)
+        fatal = replace(Trial.from_dict(call), status="failed", reason=reason, aborts=True)
+        self._add(fatal, 1)
+        self._fatal.append(fatal)
         if call["right"] is not None:
             self._add(Trial.from_dict(call | {"traits": call["right"]}), 0)
         # The pool sends the plan anew to each worker that it starts.
-        ending = (trial for trial in self._trials if trial.aborts or trial.status == "native")
+        ending = [*self._fatal, *(trial for trial in self._trials if trial.status == "native")]
         self.plan.fatal = [fault.to_dict() for fault in induce(ending)]
         self._again.append(outcome.key)
 

@@ -199,8 +199,9 @@ def install(kernels: Kernels, backend: Backend, log: Log, fatal: list[Fault]) ->
         (backend.kernels(), backend.key, inspector.call),
         (backend.autograd_kernels(), "Autograd" + backend.key, inspector.call_above_autograd),
     ):
-        for op in map(lookup, sorted(names)):
-            if op is not None and (is_checkable(op) or (is_geometric(op) and key == views_key)):
+        ops = filter(None, map(lookup, sorted(names)))
+        for op in dict.fromkeys(map(backend.callable_form, ops)):
+            if is_checkable(op) or (is_geometric(op) and key == views_key):
                 kernels.intercept(op, key, partial(handler, op))
     kernels.intercept(torch.ops.aten.copy_.default, backend.key, inspector.notice_download)
 

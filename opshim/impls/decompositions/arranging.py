@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,18 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
         if x.numel() > 1:
             x = x.index_select(dim, torch.arange(x.shape[dim] - 1, -1, -1, device=x.device))
     return x
+
+
+@decomposes("repeat")
+def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """One dimension at a time. Torch's own version doubles the rank."""
+    need(len(counts) >= x.dim() and min(counts, default=0) >= 0, "a count for each dimension")
+    shape = [1] * (len(counts) - x.dim()) + list(x.shape)
+    for dim, count in enumerate(counts):
+        if count != 1:
+            x = x.reshape(math.prod(shape[:dim]), 1, math.prod(shape[dim:])).expand(-1, count, -1)
+            shape[dim] *= count
+    return x.reshape(shape)
 
 
 @decomposes("narrow_copy")

@@ -1,4 +1,4 @@
-"""3-D convolution as a sum of 2-D ones, one for each plane of the kernel."""
+"""3-D convolution as a sum of 2-D ones, and a transposed one as the gradient that it is."""
 
 from __future__ import annotations
 
@@ -99,6 +99,45 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) ->
         gathered(to_input) if wants_input else None,
         aten.stack(to_weight, 2) if wants_weight else None,
         grad.sum((0, 2, 3, 4)) if wants_bias else None,
+    )
+
+
+@decomposes("convolution_overrideable")
+@floating
+def transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    *lists, transposed, extra, groups = rest
+    need(transposed and x.dim() == weight.dim() == 4 and x.numel(), "a transposed 2-D convolution")
+    stride, pad, gap, extra = (per_dim(each, 2) for each in (*lists, extra))
+    sizes = [
+        (x.shape[2 + d] - 1) * stride[d] + gap[d] * (weight.shape[2 + d] - 1) + 1 for d in (0, 1)
+    ]
+    fine = x.new_zeros(len(x), weight.shape[1] * groups, *sizes)
+    settings = stride, [0, 0], gap, False, [0, 0], groups, [True, False, False]
+    whole = aten.convolution_backward(x.contiguous(), fine, weight.contiguous(), None, *settings)[0]
+    total = aten.constant_pad_nd(whole, _cropping(pad, extra))
+    return total if bias is None else total + along(bias, 1, 4)
+
+
+def _cropping(pad: Sequence[int], extra: Sequence[int]) -> list[int]:
+    return [-pad[1], extra[1] - pad[1], -pad[0], extra[0] - pad[0]]
+
+
+@decomposes("convolution_backward_overrideable")
+@floating
+def transposed_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Any, ...]:
+    *lists, transposed, extra, groups, (wants_input, wants_weight, wants_bias) = rest
+    need(transposed and x.dim() == weight.dim() == 4 and x.numel(), "a transposed 2-D convolution")
+    stride, pad, gap, extra = (per_dim(each, 2) for each in (*lists, extra))
+    whole = aten.constant_pad_nd(grad, [-amount for amount in _cropping(pad, extra)]).contiguous()
+    x, weight = x.contiguous(), weight.contiguous()
+    settings = stride, [0, 0], gap, False, [0, 0], groups
+    mask = [False, True, False]
+    return (
+        aten.convolution(whole, weight, None, *settings) if wants_input else None,
+        aten.convolution_backward(x, whole, weight, None, *settings, mask)[1]
+        if wants_weight
+        else None,
+        grad.sum((0, 2, 3)) if wants_bias else None,
     )
 
 

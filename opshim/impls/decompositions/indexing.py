@@ -137,7 +137,7 @@ def nonzero(x: Tensor) -> Tensor:
     places = _true_places(x)
     columns = []
     for length in reversed(x.shape):
-        rest = places.div(length, rounding_mode="trunc") if places.numel() else places
+        rest = places.div(length, rounding_mode="floor") if places.numel() else places
         columns.insert(0, places - rest * length)
         places = rest
     return torch.stack(columns, 1) if columns else places.new_empty(len(places), 0)

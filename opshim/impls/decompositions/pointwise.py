@@ -21,6 +21,28 @@ def trunc(x: Tensor) -> Tensor:
     return torch.where(x < 0, x.ceil(), x.floor()) if x.is_floating_point() else x
 
 
+@decomposes("div.Tensor_mode")
+@pointwise(2)
+def divide_toward_zero(a: Tensor, b: Tensor, *, rounding_mode: str | None) -> Tensor:
+    need(rounding_mode == "trunc", "rounding toward zero")
+    if a.is_floating_point():
+        return trunc(a / b)
+    quotient = a.div(b, rounding_mode="floor")
+    return torch.where((quotient < 0) & (quotient * b != a), quotient + 1, quotient)
+
+
+@decomposes("neg")
+@pointwise(1)
+def neg(x: Tensor) -> Tensor:
+    return x * -1 if x.is_floating_point() else torch.zeros_like(x) - x
+
+
+@decomposes("rsqrt")
+@pointwise(1, to_float=True)
+def rsqrt(x: Tensor) -> Tensor:
+    return x.sqrt().reciprocal()
+
+
 @decomposes("round.decimals")
 @floating
 def round_to(x: Tensor, *, decimals: int) -> Tensor:

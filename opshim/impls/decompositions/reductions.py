@@ -36,6 +36,26 @@ def amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     return x
 
 
+@decomposes("max.dim")
+@real
+def greatest_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """`argmax` and then a look-up, so that value and index agree, on a NaN too."""
+    keys = x.long() if x.dtype is torch.bool else x
+    return _picked(x, keys.argmax(dim, keepdim=True), dim, keepdim)
+
+
+@decomposes("min.dim")
+@real
+def least_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    keys = x.long() if x.dtype is torch.bool else x
+    return _picked(x, keys.argmin(dim, keepdim=True), dim, keepdim)
+
+
+def _picked(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values = x.gather(dim % x.dim(), indices) if x.dim() else x
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
+
+
 @decomposes("max")
 @real
 def greatest(x: Tensor) -> Tensor:
