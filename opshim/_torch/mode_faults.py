@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.patches import around
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels
 from opshim._torch.ops import overloads
 from opshim._torch.schema import describe
@@ -35,8 +36,17 @@ def correct_on(kernels: Kernels, key: str) -> None:
     kernels.intercept_above_autograd(torch.ops.aten.ctc_loss.Tensor, key, _ctc_loss)
 
 
+def _return_out(original: Kernel, *args: Any, **kwargs: Any) -> Tensor:
+    """Old releases write `out`, and hand back the input, if the call passes through Python."""
+    result = original(*args, **kwargs)
+    return result if kwargs.get("out") is None else kwargs["out"]
+
+
 def correct(stack: ExitStack) -> None:
     kernels = Kernels(stack)
     for op in overloads("aten::linalg_matrix_rank"):
         if describe(op).outs:
             kernels.override(op.name(), IMPLICIT, _matrix_rank)
+    if torch.__version__ < "2.11":
+        for name in ("hfft2", "hfftn", "ihfft2", "ihfftn"):
+            around(stack, torch.fft, name)(_return_out)

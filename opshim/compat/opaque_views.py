@@ -24,6 +24,7 @@ from opshim.impls import structural
 
 aten = torch.ops.aten
 _as_strided = aten.as_strided.default
+_MOST_DIMS = 8
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unfold.default)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
@@ -61,6 +62,9 @@ def _view(
     offset += storage_offset or 0
     if offset < 0:
         raise RuntimeError(f"as_strided: invalid storage offset {offset}")
+    if len(size) > _MOST_DIMS:
+        # A kernel's own views come here unchecked, and these would corrupt the backend's heap.
+        raise RuntimeError(f"the device cannot hold more than {_MOST_DIMS} dimensions")
     is_copy = offset > 0 and 0 not in size
     view = native(allocation.root, size, stride, offset if is_copy else 0)
     allocation.has_offset_views |= is_copy

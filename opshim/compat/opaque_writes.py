@@ -51,12 +51,14 @@ def install(stack: ExitStack, backend: Backend) -> None:
         if schema.written and not schema.is_inplace_view and backend.callable_form(op) is op:
             kernels.intercept(op, backend.key, _copier() if op is _copy else _writer(op))
     for op in autograd_guards.ops_with_out():
-        if not has_kernel(op.name(), IMPLICIT):
-            handler = _with_empty_outs(op, backend.callable_form(op))
-            autograd_guards.above_autograd(kernels, op, backend.key, handler)
-        elif has_kernel(op.name(), backend.key) and (composite := composite_kernel(op)):
-            # The backend's kernel hides torch's composite from autograd, which then has none.
-            kernels.override(op.name(), "Autograd" + backend.key, composite)
+        form = backend.callable_form(op)
+        if has_kernel(op.name(), IMPLICIT):
+            # Torch's composites ask for the storage of `out`, or write through views of it.
+            form = variants.functional_of(op) or op
+            if has_kernel(op.name(), backend.key) and (composite := composite_kernel(op)):
+                # The backend's kernel hides the composite from autograd, which then has none.
+                kernels.override(op.name(), "Autograd" + backend.key, composite)
+        autograd_guards.above_autograd(kernels, op, backend.key, _with_empty_outs(op, form))
 
 
 def _deliver(target: Tensor, result: Tensor, args: Args) -> None:
@@ -80,6 +82,9 @@ def _copier() -> Handler:
             source = source.expand(target.shape)  # The kernel would repeat the first element.
         if not target.numel():
             return target
+        if source.is_cpu and target.numel() == 1 and opaque.location_of(target):
+            # The upload of one number would fill the whole allocation.
+            return _copy(target, native(target.new_empty(target.shape), source))
         result = native(target, source)
         if result is target:
             opaque_views.publish(target, native)
@@ -120,6 +125,7 @@ def _writer(op: Op) -> Handler:
 
     def write(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         targets = [schema.get(name, args, kwargs) if name else None for name in schema.returns]
+        shapes = [target.shape if target is not None else None for target in targets]
         if is_structured and not all(out.numel() for out in targets):
             result = sized(native, args, kwargs, targets)
         else:
@@ -128,6 +134,8 @@ def _writer(op: Op) -> Handler:
         for index, target in enumerate(targets):
             if target is not None:
                 _deliver(target, results[index], args)
+                if target.shape != shapes[index] and target.numel() == shapes[index].numel() > 0:
+                    target.resize_(shapes[index])  # Reductions drop the dimensions to be kept.
                 results[index] = target
         if unreturned:
             for tensor in written_tensors(op, args, kwargs):
@@ -148,14 +156,16 @@ def _with_empty_outs(op: Op, form: Op) -> Handler:
     def call(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         outs = [kwargs[name] for name in names]
         if not all(isinstance(out, Tensor) and not out.is_cpu for out in outs) or (
-            torch.is_grad_enabled() and any(out.requires_grad for out in outs)
+            torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((*args, *outs)))
         ):
             return native(*args, **kwargs)  # Torch refuses most of these, in its own words.
-        if form is op:
+        results = []
+        if form is not op and "device" not in describe(form).names:
+            results = tensors_in([form(*args, **{k: kwargs[k] for k in kwargs.keys() - {*names}})])
+        # The dtype of `out` can decide how the op computes, or make it refuse.
+        if not results or (len(outs) == 1 and results[0].dtype != outs[0].dtype):
             results = [out.new_empty(0) if out.numel() else out for out in outs]
             native(*args, **{**kwargs, **dict(zip(names, results, strict=True))})
-        else:
-            results = form(*args, **{k: v for k, v in kwargs.items() if k not in names})
         for out, result in zip(outs, results, strict=True):
             if result is not out:
                 (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

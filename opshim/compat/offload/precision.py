@@ -43,9 +43,9 @@ def install(stack: ExitStack, offloader: Offloader) -> None:
 
 def _guard_kernels(kernels: Kernels, offloader: Offloader, dtype: torch.dtype) -> None:
     backend = offloader.router.backend
-    for name in backend.kernels():
-        op = lookup(name)
-        if op is None or name.partition("::")[2].partition(".")[0] in _EXACT:
+    for op in set(map(backend.callable_form, filter(None, map(lookup, backend.kernels())))):
+        name = op.name()
+        if name.partition("::")[2].partition(".")[0] in _EXACT:
             continue
         schema = describe(op)
         if not (schema.is_view or schema.is_inplace_view or has_kernel(name, IMPLICIT)):
