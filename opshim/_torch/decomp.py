@@ -1,7 +1,5 @@
 """torch's own decomposition tables, made fit to run eagerly on a device."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

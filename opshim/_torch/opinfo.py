@@ -1,7 +1,5 @@
 """torch's OpInfo database: every public op, with sample inputs. Importing it takes seconds."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from typing import Any

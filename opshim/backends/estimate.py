@@ -1,7 +1,5 @@
 """Estimates a built-in backend's kernel table from the op declarations that ship with torch."""
 
-from __future__ import annotations
-
 import importlib.resources
 from typing import Any
 

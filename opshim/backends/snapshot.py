@@ -1,7 +1,5 @@
 """The profile of a backend in this process."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -1,7 +1,5 @@
 """`opshim opinfo`: a device against the CPU, on torch's OpInfo database."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json

@@ -4,8 +4,6 @@
 a sound kernel off the device.
 """
 
-from __future__ import annotations
-
 import cmath
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Checks a kernel on a backend's Autograd key, which brings its own backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the CPU makes of one call, and how a device's answer differs."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache

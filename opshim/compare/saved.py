@@ -1,7 +1,5 @@
 """A call's arguments as they were before it: what it did to them, and how to undo that."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The tolerance policy of verify and the probe. `closeness` has that of conformance runs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

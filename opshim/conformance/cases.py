@@ -1,7 +1,5 @@
 """An entry's cases: each of its samples in each form and layout, ready to run on any device."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

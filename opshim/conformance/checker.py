@@ -1,7 +1,5 @@
 """A conformance run: each case on the CPU and on the device, and the routes that it took."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from dataclasses import replace

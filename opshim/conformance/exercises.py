@@ -1,7 +1,5 @@
 """Calls, on the CPU, of the decomposed ops that no float32 OpInfo sample reaches."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Remakes the data behind `predict`: `python -m opshim.conformance.leaves`."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The loop over an OpInfo entry's cases. What is checked in each is left to a subclass."""
 
-from __future__ import annotations
-
 import time
 import warnings
 from collections import deque

@@ -1,7 +1,5 @@
 """Hands entries to worker processes, and outlives a worker that crashes or hangs."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import queue

@@ -1,7 +1,5 @@
 """Why an entry is left out, compared loosely, or known to differ."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Chooses entries and samples, and puts a sample on a device in a given layout."""
 
-from __future__ import annotations
-
 import fnmatch
 import random
 from collections.abc import Callable

@@ -4,8 +4,6 @@ A device only ever runs the decompositions that it needs. Here each op that a sa
 once by its kernel and once by each of its decompositions.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable

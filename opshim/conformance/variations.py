@@ -3,8 +3,6 @@
 They are made blindly, and the CPU decides which of them are valid.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any

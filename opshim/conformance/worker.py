@@ -1,7 +1,5 @@
 """The process that holds the device: one JSON request a line in, one JSON reply a line out."""
 
-from __future__ import annotations
-
 import faulthandler
 import json
 import os

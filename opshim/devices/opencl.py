@@ -1,7 +1,5 @@
 """The embedded OpenCL device: tensors in OpenCL buffers, and opshim's kernels as its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any

@@ -1,7 +1,5 @@
 """What a verdict depends on besides the call itself. It holds only while all this is the same."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import os

@@ -1,7 +1,5 @@
 """What the checks have found so far: the faults, and which calls are still to be checked."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
