@@ -71,8 +71,8 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
-_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_NUMBERS = frozenset(_WIDEST)
+WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_NUMBERS = frozenset(WIDEST)
 
 
 @cache
@@ -94,11 +94,11 @@ def with_tensors_for_numbers(
     if _NUMBERS.isdisjoint(map(type, args)):
         return args
     for position in _strict_tensor_positions(op, everywhere):
-        if position < len(args) and type(args[position]) in _WIDEST:
+        if position < len(args) and type(args[position]) in WIDEST:
             number, others = args[position], tensors_in(args)
             dtype = torch.result_type(others[0], number) if others else None
             # At full width if that promotes alike: 1e-8 must not be rounded to a float16 zero.
-            tensor = torch.scalar_tensor(number, dtype=_WIDEST[type(number)], device="cpu")
+            tensor = torch.scalar_tensor(number, dtype=WIDEST[type(number)], device="cpu")
             if not others or torch.result_type(others[0], tensor) != dtype:
                 tensor = tensor.to(dtype or torch.tensor(number).dtype)
             args = (*args[:position], tensor, *args[position + 1 :])

@@ -1,5 +1,6 @@
 """Guards in front of autograd, on any torch release, and the lists of ops that need one."""
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -11,30 +12,26 @@ from opshim._torch.arguments import with_tensors_for_numbers
 from opshim._torch.dispatcher import IMPLICIT, Handler, Kernels, has_kernel, own_kernel
 from opshim._torch.ops import Op, lookup
 
+_DTYPE = re.compile(r"ScalarType\?? dtype")
 _ELSEWHERE = DispatchKeySet(DispatchKey.AutogradOther)
 
 
 @cache
 def ops_taking_a_dtype() -> list[Op]:
     """The functional aten ops whose caller can choose the result's dtype."""
-    found = []
-    for schema in torch._C._jit_get_all_schemas():
-        if schema.name.startswith("aten::") and not schema.is_mutable:
-            text = str(schema)
-            if "ScalarType? dtype" in text or "ScalarType dtype" in text:
-                found.append(lookup(f"{schema.name}.{schema.overload_name}"))
-    return [op for op in found if op is not None]
+    return _aten_ops(lambda schema: not schema.is_mutable and _DTYPE.search(str(schema)))
 
 
 @cache
 def ops_with_out() -> list[Op]:
     """The aten ops with `out=`, but for those that torch generates from the functional form."""
-    found = (
-        lookup(f"{schema.name}.{schema.overload_name}")
-        for schema in torch._C._jit_get_all_schemas()
-        if schema.name.startswith("aten::") and schema.arguments and schema.arguments[-1].is_out
-    )
-    return [op for op in found if op is not None and torch.Tag.generated not in op.tags]
+    found = _aten_ops(lambda schema: schema.arguments and schema.arguments[-1].is_out)
+    return [op for op in found if torch.Tag.generated not in op.tags]
+
+
+def _aten_ops(wanted: Callable[[Any], object]) -> list[Op]:
+    schemas = (s for s in torch._C._jit_get_all_schemas() if s.name.startswith("aten::"))
+    return [op for s in schemas if wanted(s) and (op := lookup(f"{s.name}.{s.overload_name}"))]
 
 
 def above_autograd(kernels: Kernels, op: Op, key: str, handler: Handler) -> None:

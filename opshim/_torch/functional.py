@@ -23,20 +23,17 @@ def functional_of(op: Op) -> Op | None:
     """The form of an in-place or `out=` op that returns new tensors. None for any other op."""
     schema = describe(op)
     base = op.name().partition(".")[0]
-    if schema.outs:
-        names = [base]
-    elif schema.written == schema.names[:1] != () and not schema.is_inplace_view:
+    if not schema.outs:
+        if schema.written != schema.names[:1] or not schema.written or schema.is_inplace_view:
+            return None
         namespace, _, name = base.partition("::")
         if not name.endswith("_"):
             return None
-        names = [f"{namespace}::__{name[3:]}" if name.startswith("__i") else base[:-1]]
-    else:
-        return None
+        base = f"{namespace}::__{name[3:]}" if name.startswith("__i") else base[:-1]
     wanted = _inputs(op)
     candidates = [
         other
-        for name in names
-        for other in overloads(name)
+        for other in overloads(base)
         if not any(describe(other).returns) and not describe(other).outs
         if describe(other).returns and not describe(other).is_view
     ]

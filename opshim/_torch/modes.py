@@ -10,22 +10,6 @@ from torch._C import DispatchKey
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = [
-    "MODULE_CALL",
-    "Mode",
-    "backward_node",
-    "bump_versions",
-    "count_versions",
-    "graph_task",
-    "honour_lazy_bits",
-    "inside_functorch",
-    "next_node_number",
-    "replay_views",
-    "without_autograd_or_autocast",
-    "without_modes",
-    "without_torch_function",
-]
-
 without_modes = _disable_current_modes
 without_torch_function = torch._C.DisableTorchFunction
 #: The id of the backward pass that this thread is in, or -1.

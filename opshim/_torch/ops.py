@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from difflib import get_close_matches
 from typing import Any
 
 import torch
 from torch._ops import OpOverload as Op
 
+from opshim._base.errors import InputError
 from opshim._base.patches import around
-
-__all__ = ["Op", "all_op_names", "direct", "lookup", "overloads", "qualified", "watch_new_ops"]
 
 
 def all_op_names() -> list[str]:
@@ -81,3 +81,12 @@ def watch_new_ops(callback: Callable[[Op], None]) -> ExitStack:
         announce(name if "::" in name else f"{library.ns}::{name}")
 
     return stack
+
+
+def require_op(name: str) -> str:
+    """`name`, unless it is an aten op that does not exist. Other libraries may load later."""
+    if name.startswith("aten::") and not overloads(name):
+        close = get_close_matches(name, all_op_names(), n=1, cutoff=0.8)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise InputError(f"this torch has no op {name!r}{hint}")
+    return name

@@ -1,7 +1,5 @@
 """Decides whether a call meets a known fault, and turns a call that went wrong into a rule."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,9 +13,7 @@ from torch import Tensor
 
 from opshim._torch.arguments import tensors_in
 from opshim._torch.ops import Op, overloads
-from opshim._torch.schema import Argument, describe
-from opshim._torch.switches import switch_names
-from opshim.backends.profile import load_faults
+from opshim._torch.schema import Argument, describe, switch_names
 from opshim.backends.rules import (
     ANY_INPUT,
     ANY_OUT,
@@ -28,8 +24,6 @@ from opshim.backends.rules import (
     Slow,
     exact_name,
 )
-
-__all__ = ["fault_from_call", "load_faults", "matcher", "matches", "rules_for", "traits_of"]
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -170,11 +164,8 @@ def _is_contiguous(tensor: Tensor) -> bool:
 
 
 def _reader(op: Op, argument: Argument) -> _Reader:
-    position, name, default = (
-        describe(op).names.index(argument.name),
-        argument.name,
-        argument.default,
-    )
+    name, default = argument.name, argument.default
+    position = describe(op).names.index(name)
     return lambda args, kwargs: (
         args[position] if position < len(args) else kwargs.get(name, default)
     )

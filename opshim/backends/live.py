@@ -112,9 +112,7 @@ class Backend:
 
     def is_missing(self, op: Op) -> bool:
         """Whether calling this very op finds no kernel. Its parts may be missing in any case."""
-        return self._lacks(op.name())
-
-    def _lacks(self, name: str) -> bool:
+        name = op.name()
         if name in self.filled:
             return True
         if has_kernel(name, self.key) or name in FOUNDATIONS:

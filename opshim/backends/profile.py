@@ -17,7 +17,6 @@ from opshim._base.files import read_json, write_atomic
 from opshim.backends import registry
 from opshim.backends.rules import (
     DTYPE_NAMES,
-    Condition,
     Count,
     DtypeName,
     Fault,
@@ -25,8 +24,6 @@ from opshim.backends.rules import (
     Slow,
     parse,
 )
-
-__all__ = ["Condition", "Fault", "Profile", "load_faults", "load_profile", "shipped_profiles"]
 
 FORMAT = 1
 SIZE_LIMIT = 32 * 2**20

@@ -1,10 +1,11 @@
 """A known fault as data: which op, under what conditions, and how it is known. Imports no torch."""
+# ruff: noqa: RUF009 (`_test` makes a dataclass field)
 
 from __future__ import annotations
 
 import platform
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -45,6 +46,8 @@ _SUBJECT = Meta(
 _AXES = Meta(min_length=2, max_length=2, description="a start and a stop: numbers, names or null")
 _Argument = Annotated[str | None, Meta(description="an argument's name")]
 _ArgumentAxis = Annotated[tuple[str, int], Meta(description="an argument's name and an axis")]
+_Ranks = Annotated[tuple[Count, ...], Meta(description="a list of ranks")]
+_Bytes = Annotated[int, Meta(gt=0, description="a number of bytes")]
 _Number = Annotated[int | float | None, Meta(description="a number")]
 _Values = Annotated[
     tuple[bool | int | float | str | None, ...],
@@ -82,47 +85,24 @@ def _refuse_unknown(what: str, data: Mapping[str, Any], record: type) -> None:
 
 
 def _set_fields(record: Any) -> dict[str, Any]:
-    values = ((field, getattr(record, field.name)) for field in fields(record))
+    values = ((part, getattr(record, part.name)) for part in fields(record))
     return {
-        field.name: list(value) if isinstance(value, tuple) else value
-        for field, value in values
-        if value != field.default
+        part.name: list(value) if isinstance(value, tuple) else value
+        for part, value in values
+        if value != part.default
     }
 
 
-_PHRASES: dict[str, Any] = {
-    "dtype": "is {}",
-    "rank": "has rank {}",
-    "min_rank": "has rank {} or more",
-    "min_size": "has a size of {} or more",
-    "min_numel": "has {} or more elements",
-    "contiguous": {True: "is contiguous", False: "is not contiguous"},
-    "empty": {True: "is empty", False: "is not empty"},
-    "shape_unlike": "differs from {} in shape",
-    "dtype_unlike": "differs from {} in dtype",
-    "promotes": "promotes the dtype of {}",
-    "holds": "holds the value of {}",
-    "max_size": "has no size above {}",
-    "indivisible_by": "has a size that {} does not divide",
-    "not_dividing": "has a size that does not divide {}",
-    "on_cpu": {True: "is on the CPU", False: "is on the device"},
-    "offset": {True: "starts inside its storage", False: "starts where its storage does"},
-    "unaligned": "does not start at a multiple of {} bytes",
-    "items": "begins with {}",
-    "above": "is above {}",
-    "below": "is below {}",
-    "number": {True: "is a number", False: "is a tensor on the device"},
-    "given": {True: "is given", False: "is not given"},
-    "value": "is {}",
-}
+def _test(phrase: str, if_false: str = "", default: Any = None) -> Any:
+    """A field of `Condition` that is a test, with the words for it."""
+    return field(default=default, metadata={"phrases": (phrase, if_false)})
 
 
-def _phrase(test: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return _PHRASES[test][value]
+def _phrase(test: Field[Any], value: Any) -> str:
+    phrase, if_false = test.metadata["phrases"]
     if isinstance(value, list):
-        value = (", " if test == "items" else " or ").join(map(str, value))
-    return _PHRASES[test].format(value)
+        value = (", " if test.name == "items" else " or ").join(map(str, value))
+    return if_false if value is False else phrase.format(value)
 
 
 @dataclass(frozen=True)
@@ -130,36 +110,37 @@ class Condition:
     """Holds when the argument `arg`, or one tensor of it, passes every test that is set."""
 
     arg: Annotated[str, _SUBJECT] = ANY_TENSOR
-    dtype: Annotated[tuple[DtypeName, ...], DTYPE_NAMES] = ()
-    rank: Annotated[tuple[Count, ...], Meta(description="a list of ranks")] = ()
-    min_rank: Count | None = None
-    min_size: Count | None = None
-    min_numel: Count | None = None
-    contiguous: bool | None = None
-    empty: bool | None = None
-    shape_unlike: _Argument = None
-    dtype_unlike: _Argument = None
-    holds: _Argument = None
-    given: bool | None = None
-    value: _Values = ()
+    dtype: Annotated[tuple[DtypeName, ...], DTYPE_NAMES] = _test("is {}", default=())
+    rank: _Ranks = _test("has rank {}", default=())
+    min_rank: Count | None = _test("has rank {} or more")
+    min_size: Count | None = _test("has a size of {} or more")
+    min_numel: Count | None = _test("has {} or more elements")
+    contiguous: bool | None = _test("is contiguous", "is not contiguous")
+    empty: bool | None = _test("is empty", "is not empty")
+    shape_unlike: _Argument = _test("differs from {} in shape")
+    dtype_unlike: _Argument = _test("differs from {} in dtype")
+    holds: _Argument = _test("holds the value of {}")
+    given: bool | None = _test("is given", "is not given")
+    value: _Values = _test("is {}", default=())
     #: The slice of the shape that `min_rank`, `min_size`, `max_size` and `min_numel` measure.
     axes: Annotated[tuple[int | str | None, ...], _AXES] = ()
     #: An argument and its axis, whose size multiplies the count that `min_numel` tests.
     times: _ArgumentAxis = ()  # type: ignore[assignment]
-    max_size: Count | None = None
-    indivisible_by: _Argument = None
-    not_dividing: _Argument = None
-    on_cpu: bool | None = None
-    offset: bool | None = None
-    items: _Values = ()
-    unaligned: Annotated[int, Meta(gt=0, description="a number of bytes")] | None = None
-    above: _Number = None
-    below: _Number = None
-    promotes: _Argument = None
-    number: bool | None = None
+    max_size: Count | None = _test("has no size above {}")
+    indivisible_by: _Argument = _test("has a size that {} does not divide")
+    not_dividing: _Argument = _test("has a size that does not divide {}")
+    on_cpu: bool | None = _test("is on the CPU", "is on the device")
+    offset: bool | None = _test("starts inside its storage", "starts where its storage does")
+    items: _Values = _test("begins with {}", default=())
+    unaligned: _Bytes | None = _test("does not start at a multiple of {} bytes")
+    above: _Number = _test("is above {}")
+    below: _Number = _test("is below {}")
+    promotes: _Argument = _test("promotes the dtype of {}")
+    number: bool | None = _test("is a number", "is a tensor on the device")
 
     def __str__(self) -> str:
-        tests = [_phrase(*test) for test in _set_fields(self).items() if test[0] in _PHRASES]
+        given = _set_fields(self)
+        tests = [_phrase(f, given[f.name]) for f in fields(self) if f.metadata and f.name in given]
         subject = GROUPS.get(self.arg, self.arg)
         if self.axes:
             subject += f" in axes {':'.join('' if end is None else str(end) for end in self.axes)}"

@@ -24,6 +24,8 @@ class BackendSpec:
     systems: tuple[str, ...] = ()
     #: Whether it draws its random numbers from the CPU's generator.
     shares_cpu_generator = False
+    #: Whether gloo can carry its tensors between processes by itself.
+    served_by_gloo = False
     #: Whether its tensors are OpenCL buffers, on which opshim's kernels can run.
     opencl_memory = False
     #: The ops that an estimate of its kernels adds to those that torch declares.

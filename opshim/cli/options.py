@@ -6,16 +6,12 @@ import errno
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from opshim._base.errors import InputError
 from opshim._base.files import check_writable
 from opshim.report import Report
 from opshim.report.output import FORMATS, Renderable, format_for
 from opshim.report.view import verdict
-
-if TYPE_CHECKING:
-    import torch
 
 
 def add_device_options(parser: argparse.ArgumentParser, emulate_all: bool = False) -> None:
@@ -83,30 +79,15 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         )
 
 
-def chosen_device(args: argparse.Namespace) -> "torch.device":
-    """The device that the options name; with neither, the accelerator, else emulated DirectML."""
-    import opshim
-
-    if args.emulate is not None:
-        return opshim.emulate(args.emulate)
-    if args.backend is not None:
-        return opshim.device(args.backend)
-    device = opshim.device()
-    if device.type != "cpu":
-        return device
-    notice("no accelerator found, so emulating DirectML (choose with --backend or --emulate)")
-    return opshim.emulate("directml")
-
-
 def notice(message: str) -> None:
     """Tell the user something, apart from the command's output."""
     print(f"opshim: {message}", file=sys.stderr)
 
 
-def add_output_options(parser: argparse.ArgumentParser, formats: Sequence[str] = FORMATS) -> None:
+def add_output_options(parser: argparse.ArgumentParser) -> None:
     """Add `--format` and `-o FILE`."""
     parser.add_argument(
-        "--format", choices=formats, help="default: the format of FILE's suffix, else table"
+        "--format", choices=FORMATS, help="default: the format of FILE's suffix, else table"
     )
     parser.add_argument("-o", "--output", metavar="FILE", help="write to FILE instead of printing")
 

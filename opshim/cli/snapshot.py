@@ -73,8 +73,8 @@ def _save(profile: "Profile", path: str) -> None:
 
 def _probe(profile: "Profile", device_name: str, args: argparse.Namespace) -> int:
     from opshim.conformance.probe.findings import Findings
-    from opshim.conformance.probe.plan import ProbePlan
     from opshim.conformance.probe.table import Conformance
+    from opshim.conformance.results import ProbePlan
 
     dtypes = [name.strip() for name in args.dtype.split(",")]
     plan = ProbePlan(

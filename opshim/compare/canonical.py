@@ -4,8 +4,6 @@ A form takes the call's arguments by name and its results, all on the CPU, and r
 to compare. It is applied to the device's results and to the CPU's alike.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -219,7 +217,7 @@ def _packed_pivot_order(arguments: Arguments, results: list[Any]) -> list[Any]:
 
 @_form(
     "_linalg_det _linalg_solve_ex linalg_lstsq _ctc_loss _embedding_bag "
-    "_embedding_bag_forward_only triangular_solve log_sigmoid_forward"
+    "_embedding_bag_forward_only triangular_solve log_sigmoid_forward _thnn_fused_gru_cell"
 )
 def _first_result(arguments: Arguments, results: list[Any]) -> list[Any]:
     """The other results are scratch space, parts of which are never written."""
@@ -229,9 +227,6 @@ def _first_result(arguments: Arguments, results: list[Any]) -> list[Any]:
 @_form("_linalg_slogdet _thnn_fused_lstm_cell")
 def _first_two_results(arguments: Arguments, results: list[Any]) -> list[Any]:
     return results[:2]
-
-
-_form("_thnn_fused_gru_cell")(_first_result)
 
 
 @_form("_cdist_backward")

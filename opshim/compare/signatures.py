@@ -1,7 +1,5 @@
 """Which calls are alike enough that checking one of them does for all."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -11,9 +9,8 @@ from torch import Tensor
 
 from opshim._torch.arguments import memory_id, tensors_in, written_tensors
 from opshim._torch.ops import Op
-from opshim._torch.schema import describe
+from opshim._torch.schema import describe, switch_names
 from opshim._torch.strides import is_dense
-from opshim._torch.switches import switch_names
 
 # Kernels have fast paths for these. Other Scalars, such as a step size, change with every call.
 _NOTABLE = frozenset({-2, -1, -0.5, 0, 0.5, 1, 2, 3, float("inf"), -float("inf")})

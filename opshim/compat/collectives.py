@@ -16,6 +16,7 @@ from opshim._torch.arguments import has_storage, tensors_in
 from opshim._torch.dispatcher import Kernel, Kernels, has_fallback, has_kernel
 from opshim._torch.modes import without_modes, without_torch_function
 from opshim._torch.ops import Op
+from opshim.backends.registry import spec_of
 from opshim.impls.host import transfer
 from opshim.impls.host.call import HostCall
 from opshim.routing import Gap, Router
@@ -35,8 +36,8 @@ def path_for_rank(path: str | os.PathLike[str]) -> str:
 def install(stack: ExitStack, router: Router) -> None:
     """Serve the collectives of the router's backend until `stack` is closed."""
     backend = router.backend
-    if not torch.distributed.is_available() or backend.device_type == "cuda":
-        return  # Gloo serves CUDA by itself.
+    if not torch.distributed.is_available() or spec_of(backend.device_type).served_by_gloo:
+        return
     from opshim._torch.collectives import collectives
 
     kernels = Kernels(stack)

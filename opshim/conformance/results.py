@@ -137,3 +137,16 @@ class Results:
         except (KeyError, TypeError, ValueError):
             pass
         raise InputError(f"{path} does not hold conformance results of format {FORMAT}")
+
+
+@dataclass
+class ProbePlan(Plan):
+    """What a probe's workers are asked to do."""
+
+    worker: ClassVar[str] = "opshim.conformance.probe.worker"
+
+    varied: bool = True
+    #: Modules that bring the backend, if opshim does not know it by name.
+    imports: list[str] = field(default_factory=list)
+    #: Rules for the calls that have ended a worker, which later workers leave to the CPU.
+    fatal: list[dict[str, Any]] = field(default_factory=list)

@@ -13,12 +13,11 @@ from opshim._base.errors import Declined, InputError
 from opshim._torch.arguments import with_tensors_for_numbers, written_tensors
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.modes import without_autograd_or_autocast, without_modes
-from opshim._torch.ops import Op, lookup, overloads, qualified, watch_new_ops
+from opshim._torch.ops import Op, lookup, overloads, qualified, require_op, watch_new_ops
 from opshim._torch.python_device import copy_lazy_bits, tensor_over
 from opshim._torch.schema import describe
 from opshim.backends import live
 from opshim.backends.faults import matches, rules_for
-from opshim.backends.names import require_op
 from opshim.backends.profile import Fault, Profile, load_profile
 from opshim.devices import skeleton
 from opshim.devices.tensors import Tensors, block_of

@@ -66,11 +66,6 @@ class DeviceModule(types.ModuleType):
         torch.set_rng_state(state.cpu())
 
 
-def claimed() -> Tensors | None:
-    """The embedded device of this process, if it has one."""
-    return _claimed
-
-
 def check_slot(device_type: str) -> None:
     """Raise DeviceError unless this process has, or can still have, a device of this type."""
     if _claimed is not None and _claimed.device.type == device_type:

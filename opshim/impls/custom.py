@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from opshim._base.errors import InputError
-from opshim._torch.ops import Op, lookup, qualified
+from opshim._torch.ops import Op, lookup, qualified, require_op
 from opshim.backends import live
-from opshim.backends.names import require_op
 from opshim.impls import variants
 
 Function = Callable[..., Any]

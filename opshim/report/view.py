@@ -79,11 +79,9 @@ def describe(report: Run) -> Document:
     blocks += _time_by_route(report)
     blocks += _for_speed(report)
     if native := [row for row in report.ops if not (report.is_gap(row) or row.is_for_speed)]:
-        native.sort(key=lambda row: (-row.seconds, -row.calls, row.op))
-        lines = [Line([Cell(row.op), _phases(row), *_costs(row)]) for row in native]
         calls = count(sum(row.calls for row in native), "call")
         summary = f"The backend served {calls} of {count(len({row.op for row in native}), 'op')}."
-        blocks.append(Fold(summary, [Table(_NATIVE_COLUMNS, lines)]))
+        blocks.append(Fold(summary, [_served(native)]))
     blocks += [Paragraph(clip(note, 1000)) for note in remarks(report)]
     if facts := environment_facts(report):
         blocks.append(Paragraph(facts, "muted"))
@@ -100,10 +98,13 @@ def _for_speed(report: Run) -> list[Block]:
     rows = [row for row in report.ops if row.is_for_speed and not report.is_gap(row)]
     if not rows:
         return []
-    rows.sort(key=lambda row: (-row.seconds, -row.calls, row.op))
-    lines = [Line([Cell(row.op), _phases(row), *_costs(row)]) for row in rows]
     text = "The backend can run these, but opshim's OpenCL kernels ran them, as they are faster."
-    return [Heading("Taken for speed"), Paragraph(text), Table(_NATIVE_COLUMNS, lines)]
+    return [Heading("Taken for speed"), Paragraph(text), _served(rows)]
+
+
+def _served(rows: list[Row]) -> Table:
+    rows = sorted(rows, key=lambda row: (-row.seconds, -row.calls, row.op))
+    return Table(_NATIVE_COLUMNS, [Line([Cell(r.op), _phases(r), *_costs(r)]) for r in rows])
 
 
 def environment_facts(report: Run, device: bool = True) -> str:

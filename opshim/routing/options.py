@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from opshim._base.errors import InputError
-from opshim._torch.ops import Op, qualified
-from opshim.backends.names import require_op
+from opshim._torch.ops import Op, qualified, require_op
 from opshim.backends.profile import Fault, load_faults
 from opshim.report.schema import VERIFIED
 from opshim.routing.routes import selectable

@@ -16,13 +16,20 @@ from opshim.backends.faults import Rule, matcher, rules_for
 from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
 from opshim.impls import opencl
-from opshim.routing import signatures, unserved
+from opshim.routing import signatures
 from opshim.routing.failures import Crashed, message_of
 from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.options import Options
 from opshim.routing.recording import LOCATED_CALLS, Recorder, Tally
 from opshim.routing.reproduction import reproduce
-from opshim.routing.routes import ROUTES, Candidate, Request, inside_custom
+from opshim.routing.routes import (
+    NOT_ALLOWED,
+    ROUTES,
+    Candidate,
+    Request,
+    inside_custom,
+    unserved_error,
+)
 from opshim.routing.state import MOVING_DATA, claim_bytes, serving, state, unreported_bytes
 from opshim.routing.trial import Planner
 
@@ -68,10 +75,6 @@ class Router:
         self._bugs: set[str] = set()
         self._planner = Planner()
         self._helpers: dict[object, Any] = {}
-
-    def count_afresh(self) -> None:
-        """Start on a new recorder, and keep what has been learned about the backend."""
-        self.recorder = Recorder(self.backend)
 
     def helper(self, kind: Callable[["Router"], T]) -> T:
         """This router's one instance of a class that is built on it, such as its `Rescuer`."""
@@ -193,7 +196,7 @@ class Router:
         why = "; ".join(f"{route}: {reason}" for route, reason in refusals.items())
         reason = gap.reason or why or "no allowed route has it"
         self.record(op, args, kwargs, Gap(gap.status, reason, gap.route), "none")
-        return unserved.explain(op, trouble, signatures.text_of(args, kwargs), allowed, refusals)
+        return unserved_error(op, trouble, signatures.text_of(args, kwargs), allowed, refusals)
 
     def _plan(self, op: Op, forced: str | None) -> Plan:
         allowed = {"native", *([forced] if forced else self.options.routes)}
@@ -202,7 +205,7 @@ class Router:
             request = Request(op, self.backend, route.name == forced, self.fault_for)
             found = list(route.candidates(request)) if route.name in allowed else []
             if not found:
-                why = route.absent if route.name in allowed else unserved.NOT_ALLOWED
+                why = route.absent if route.name in allowed else NOT_ALLOWED
                 _log.debug("%s cannot take the %s route: %s", op._name, route.name, why)
             plan += [(route.name, candidate) for candidate in found]
         plan.sort(key=lambda step: step[1].leaves)

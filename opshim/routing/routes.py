@@ -1,10 +1,10 @@
 """The routes, in order. Serving, forecasts, `routes=` and the messages all read `ROUTES`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from opshim._base.errors import Declined
+from opshim._base.errors import Declined, UnsupportedOpError
 from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -214,3 +214,21 @@ def _run_custom(function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     except Exception as error:
         mark_final(error)  # Another route would hide the user's bug.
         raise
+
+
+NOT_ALLOWED = "not among the allowed routes"
+
+
+def unserved_error(
+    op: Op, trouble: str, signature: str, allowed: frozenset[str], refusals: Mapping[str, str]
+) -> UnsupportedOpError:
+    lines = [f"{op.name()} {trouble}, and no route can serve it.", f"  called with: {signature}"]
+    for name, route in selectable().items():
+        reason = refusals.get(name, route.absent) if name in allowed else NOT_ALLOWED
+        lines.append(f"  {name}: {reason}")
+    advice = f'write it yourself with @opshim.register("{op.name()}")'
+    if describe(op).is_view:
+        advice = f"take this view of a CPU tensor, or {advice}"
+    elif "cpu" not in allowed:
+        advice = f'allow the "cpu" route in routes= and force=, or {advice}'
+    return UnsupportedOpError("\n".join([*lines, f"To go on, {advice}."]))

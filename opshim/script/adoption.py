@@ -73,8 +73,8 @@ class Adoption(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.state is State.RETIRED:
             return func(*args, **kwargs)
-        call = self._mixer.call if self.state is State.ADOPTED else _call
-        result = call(func, args, kwargs)
+        is_adopted = self.state is State.ADOPTED
+        result = self._mixer.call(func, args, kwargs) if is_adopted else func(*args, **kwargs)
         if not isinstance(result, Tensor):
             return result
         if result.device.type == self._device.type:
@@ -161,10 +161,6 @@ class Adoption(TorchFunctionMode):
         # DistributedDataParallel fixes its buckets' device when it is built.
         self._adopt(module)
         original(wrapper, module, *a, **k)
-
-
-def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
 
 
 def _is_differentiated(result: Tensor, args: tuple[Any, ...]) -> bool:

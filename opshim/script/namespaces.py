@@ -23,18 +23,10 @@ from opshim.script.redirect import Redirect
 _CAPABILITY = (7, 0)
 _MEMORY = 8 * 2**30
 
-_TENSOR_TYPES = {
-    "BFloat16Tensor": torch.bfloat16,
-    "BoolTensor": torch.bool,
-    "ByteTensor": torch.uint8,
-    "CharTensor": torch.int8,
-    "DoubleTensor": torch.float64,
-    "FloatTensor": torch.float32,
-    "HalfTensor": torch.float16,
-    "IntTensor": torch.int32,
-    "LongTensor": torch.int64,
-    "ShortTensor": torch.int16,
-}
+_TENSOR_TYPES = (
+    *("BoolTensor", "ByteTensor", "CharTensor", "ShortTensor", "IntTensor", "LongTensor"),
+    *("BFloat16Tensor", "HalfTensor", "FloatTensor", "DoubleTensor"),
+)
 
 
 def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
@@ -194,7 +186,8 @@ def _tensor_types(stack: ExitStack, redirect: Redirect) -> None:
 
         return Meta(name, (), {"__module__": "torch.cuda", "dtype": dtype, "is_cuda": True})
 
-    for name, dtype in _TENSOR_TYPES.items():
+    for name in _TENSOR_TYPES:
+        dtype = getattr(torch, name).dtype
         replace(stack, torch.cuda, name, tensor_type(name, dtype))
         dtypes[getattr(torch.cuda, name)] = dtypes[f"torch.cuda.{name}"] = dtype
 

@@ -66,11 +66,7 @@ class _Keeper:
         elif event == "os.rename":
             self._keep_checkpoints(args[0])
             self.keep(args[1])
-        elif args[1:] in (
-            (),
-            (None,),
-            (-1,),
-        ):  # Otherwise the name is relative to a folder's descriptor.
+        elif args[1:] in ((), (None,), (-1,)):  # Else the name is relative to a descriptor.
             self._keep_checkpoints(args[0])
 
     def _keep_checkpoints(self, name: Any) -> None:
@@ -112,8 +108,3 @@ def kept_originals(folder: Path) -> Iterator[tuple[str, Path]]:
     """Each file that was touched, and the copy of what it held. A new checkpoint has no copy."""
     for entry in sorted(folder.glob("*")):
         yield os.fsdecode((entry / "path").read_bytes()), entry / "content"
-
-
-def restore(path: str, copy: Path) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    shutil.copy2(copy, path)

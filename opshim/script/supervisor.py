@@ -22,7 +22,7 @@ from opshim._base import processes
 from opshim._base.errors import InputError
 from opshim.report import Report
 from opshim.script.job import Job, Program, combined
-from opshim.script.originals import kept_originals, restore
+from opshim.script.originals import kept_originals
 
 # The path's first entry is for the script's folder to take.
 _AUDIT = """\
@@ -122,7 +122,8 @@ def _settle_files(job: Job, finished: bool) -> None:
             message = f"the script did not run to its end, and left the new checkpoint {path}"
         elif not finished:
             try:
-                restore(path, copy)
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                shutil.copy2(copy, path)
                 message = f"restored {path}: the script overwrote it, but did not run to its end"
             except OSError as error:
                 settled = False

@@ -30,12 +30,12 @@ class _Interception:
     def __init__(self, backend: live.Backend) -> None:
         self.backend = backend
         self._kernels = Kernels()
-        self._stack = ExitStack()
+        self.stack = ExitStack()
         self._guarded: set[str] = set()
         self._verifying = self._watching_copies = False
 
     def install(self) -> None:
-        backend, stack = self.backend, self._stack
+        backend, stack = self.backend, self.stack
         stack.enter_context(backend.patched())
         stack.callback(self._kernels.remove)
         for name in backend.missing():
@@ -48,9 +48,6 @@ class _Interception:
             from opshim.devices import opencl
 
             opencl.install(stack, partial(_serve_declined, router))
-
-    def remove(self) -> None:
-        self._stack.close()
 
     def serve(self, router: Router) -> None:
         """Add what one patch needs. It stays to the end, and lets other patches' calls through."""
@@ -68,7 +65,7 @@ class _Interception:
             from opshim.routing.verify import verifier
 
             self._verifying = True
-            verifier.install(self._stack, scopes.current_router(self.backend))
+            verifier.install(self.stack, scopes.current_router(self.backend))
 
     def add_op(self, op: Op) -> None:
         """Take in an op that the user named, or whose library was loaded inside the block."""
@@ -126,7 +123,7 @@ def synchronise() -> None:
     with lock:
         wanted = live.present() if scopes.of_all_threads else []
         for backend in [known for known in _installed if known not in wanted]:
-            _installed.pop(backend).remove()
+            _installed.pop(backend).stack.close()
         if not scopes.of_all_threads and _watchers is not None:
             watchers, _watchers = _watchers, None
             watchers.close()

@@ -28,7 +28,7 @@ class Scope:
         if earlier.options == self.options:
             self._routers, earlier._routers = earlier._routers, {}
             for router in self._routers.values():
-                router.count_afresh()
+                router.recorder = Recorder(router.backend)
 
     def recorders(self) -> list[Recorder]:
         """Its own, and those of the patches that are open inside it."""

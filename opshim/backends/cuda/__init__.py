@@ -11,6 +11,7 @@ from opshim.backends.spec import BackendSpec
 class Spec(BackendSpec):
     module = "torch"
     priority = 50
+    served_by_gloo = True
     undeclared_kernels = (*TORCHVISION_KERNELS, "torchvision::_deform_conv2d_backward")
 
     def driver(self, index: int) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor
 from opshim._base.errors import Declined
 from opshim._base.patches import replace
 from opshim._torch import autograd_guards, eager, printing
-from opshim._torch.arguments import accelerator_in
+from opshim._torch.arguments import WIDEST, accelerator_in
 from opshim._torch.dispatcher import IMPLICIT, Handler, Kernel, Kernels, has_kernel
 from opshim._torch.layouts import sparse_keys
 from opshim._torch.ops import Op, all_op_names, lookup
@@ -137,7 +137,7 @@ def _copier(offloader: Offloader) -> Handler:
     def copy(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         source = args[0]
         if not isinstance(source, Tensor):  # A number that torch had wrapped.
-            source = torch.tensor(source, dtype=_DTYPES_OF_NUMBERS[type(source)], device="cpu")
+            source = torch.tensor(source, dtype=WIDEST[type(source)], device="cpu")
         dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
         if device.type != offloader.device_type:
             kwargs["non_blocking"] = False
@@ -159,14 +159,6 @@ def _copier(offloader: Offloader) -> Handler:
             return offloader.router.serve(op, args, kwargs, Gap("failed", str(reason)))
 
     return handler
-
-
-_DTYPES_OF_NUMBERS = {
-    bool: torch.bool,
-    int: torch.int64,
-    float: torch.float64,
-    complex: torch.complex128,
-}
 
 
 def _by_arguments(offloader: Offloader, op: Op) -> Handler:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opshim._torch.arguments import has_storage
 from opshim._torch.identity import base_of, version_of
+from opshim.compare.saved import bits
 
 
 class Mirror:
@@ -30,7 +31,7 @@ class Mirror:
             return True
         # No version counts a write through `.data`, to running statistics or in inference mode.
         current = self._origin.detach().cpu()
-        if torch.equal(_bytes(current), _bytes(host.detach())):
+        if torch.equal(bits(current), bits(host.detach())):
             return False
         with torch.inference_mode(host.is_inference()):
             host.data.copy_(current)
@@ -53,11 +54,6 @@ class Mirror:
             return base
         host = torch.empty(0, dtype=origin.dtype, device="cpu")
         return host.set_(view.untyped_storage(), 0, origin.shape, self._strides)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """For comparing, so that a NaN equals itself."""
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def mirrors_of(tensors: Iterable[Tensor]) -> Iterator[tuple[Mirror, Tensor]]:

@@ -1,7 +1,5 @@
 """Runs a probe's workers, and turns what they saw into a profile's rules. Imports no torch."""
 
-from __future__ import annotations
-
 import json
 import threading
 from collections import Counter
@@ -11,8 +9,7 @@ from dataclasses import replace
 from opshim.backends.profile import Profile
 from opshim.conformance import pool
 from opshim.conformance.probe.induction import ENDS_THE_PROCESS, Trial, induce
-from opshim.conformance.probe.plan import ProbePlan
-from opshim.conformance.results import Outcome
+from opshim.conformance.results import Outcome, ProbePlan
 
 _STATUSES = ("native", "failed", "wrong")
 # Each round leaves one more kind of fatal call to the CPU, and costs a new process.

@@ -1,7 +1,5 @@
 """Checks the kernels that change where a tensor's elements lie, and not their values."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The conformance table: which of a backend's kernels agree with the CPU. Imports no torch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from opshim.backends.profile import Fault, Profile

@@ -1,7 +1,5 @@
 """The process in which a backend is probed."""
 
-from __future__ import annotations
-
 import json
 import logging
 from contextlib import ExitStack
@@ -15,8 +13,7 @@ from opshim.conformance import worker
 from opshim.conformance.cases import Case
 from opshim.conformance.loop import EntryLoop, Problems
 from opshim.conformance.probe import inspector
-from opshim.conformance.probe.plan import ProbePlan
-from opshim.conformance.results import Outcome
+from opshim.conformance.results import Outcome, ProbePlan
 from opshim.devices.discovery import open_accelerator
 
 _log = logging.getLogger(__name__)

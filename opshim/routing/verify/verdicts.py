@@ -5,8 +5,6 @@ any call. No lock is taken. A line that is lost or damaged only means that its c
 again: a route's verdict is filed under the fault that led to it, and never vouches for the kernel.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging
@@ -14,7 +12,7 @@ import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from opshim._base.cache import cache_folder
+from opshim._base.package import cache_folder
 from opshim.backends.rules import Fault
 
 _log = logging.getLogger(__name__)

@@ -1,7 +1,5 @@
 """Checks each new kind of call against the CPU, and routes around the ones that are wrong."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -270,8 +268,7 @@ def install(stack: ExitStack, router: Router) -> None:
 
     Any traced patch rescues those that raise. Only a verified one compares their values.
     """
-    backend, kernels = router.backend, Kernels()
-    stack.callback(kernels.remove)
+    backend, kernels = router.backend, Kernels(stack)
     for op in map(lookup, backend.autograd_kernels()):
         if op is not None and is_checkable(op):
             kernels.intercept_above_autograd(op, backend.key, partial(_enter, router, op))

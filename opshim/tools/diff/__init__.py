@@ -9,8 +9,6 @@ from opshim.report import Report, schema
 from opshim.tools.diff.profiles import ProfileDiff
 from opshim.tools.diff.reports import ReportDiff
 
-__all__ = ["ProfileDiff", "ReportDiff", "compare"]
-
 
 def compare(old: str, new: str) -> ProfileDiff | ReportDiff:
     """Each argument is a path, or a shipped profile's name."""

@@ -10,8 +10,6 @@ from opshim.tools.explain.cleaning import cleaned
 from opshim.tools.explain.explanation import Explanation
 from opshim.tools.explain.scanning import scan
 
-__all__ = ["Explanation", "explain"]
-
 
 def explain(file: BinaryIO, name: str = "the log", backend: str = "") -> Explanation:
     """`backend` is the one that wrote the log, for the messages that do not say."""

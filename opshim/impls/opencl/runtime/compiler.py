@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from opshim._base.cache import cache_folder
 from opshim._base.errors import Declined
+from opshim._base.package import cache_folder
 from opshim.impls.opencl.runtime.context import Runtime
 
 # PoCL has a cache of its own, and compiles every kernel once more when asked for a binary.
