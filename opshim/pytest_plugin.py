@@ -4,6 +4,8 @@ pytest loads this module wherever opshim is installed, so without the option it 
 more and changes nothing.
 """
 
+from __future__ import annotations
+
 from contextlib import ExitStack
 from importlib.util import find_spec
 from types import ModuleType

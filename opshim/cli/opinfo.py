@@ -63,7 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _plan(args: argparse.Namespace) -> Plan:
     given = {field.name: getattr(args, field.name) for field in fields(Plan)}
-    return Plan(**given | ({"device": "cpu", "patched": False} if args.decompositions else {}))
+    if args.decompositions:
+        given.update(device="cpu", patched=False)
+    return Plan(**given)
 
 
 def _describe(outcome: Outcome) -> str:

@@ -96,7 +96,7 @@ def run_all() -> None:
     x = torch.randn(4, 6)
     torch.normal(1.0, x.abs())
     for reduce, source in itertools.product(("add", "multiply"), (x + 1, 1.5)):
-        x.scatter(1, torch.tensor([[0, 2, 2], [5, 5, 5]]), source, reduce=reduce)
+        aten.scatter(x, 1, torch.tensor([[0, 2, 2], [5, 5, 5]]), source, reduce=reduce)
     for gelu in (False, True):
         aten._addmm_activation(x[0, :4], x, x.t(), use_gelu=gelu)
     aten.norm(x, 3, [1], True)

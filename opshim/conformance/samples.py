@@ -162,7 +162,7 @@ class Placer:
         if self.layout == "strided" and x.numel():
             junk = torch.full_like(x, float("nan") if x.is_floating_point() else 1)
             buffer = self._buffer(torch.stack([junk, x], -1).contiguous().view(-1))
-            strides = [2 * s for s in dense_strides(x.shape)]
+            strides: Any = [2 * s for s in dense_strides(x.shape)]
             return buffer.as_strided(x.shape, strides, 1)
         if self.layout == "transposed" and x.numel() and x.dim():
             # A vector cannot be transposed, so it gets gaps. Unlike "strided", it has no offset.

@@ -20,6 +20,7 @@ from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.compare import closeness
 from opshim.conformance import cases, reasons, samples
+from opshim.conformance.cases import Case
 from opshim.conformance.loop import EntryLoop, Problems
 from opshim.conformance.results import Outcome, Plan
 from opshim.impls import decompositions, variants
@@ -111,14 +112,14 @@ class DecompositionChecker(EntryLoop):
         super().__init__(plan)
         self._given = shadow
 
-    def cases(self, entry: str, dtype: str) -> list[cases.Case]:
+    def cases(self, entry: str, dtype: str) -> list[Case]:
         self._shadow = self._given or Shadow()
         # The samples of a dtype that the CPU refuses are wanted too, where they can be made.
-        found: list[cases.Case] = []
+        found: list[Case] = []
         cases.unless_refused(found.extend, super().cases(entry, dtype))
         return found or cases.refused_cases(entry, self.plan)
 
-    def run(self, case: cases.Case) -> Problems:
+    def run(self, case: Case) -> Problems:
         cases.unless_refused(case.run, _CPU, within=self._shadow)
         problems, self._shadow.problems = self._shadow.problems, []
         return problems

@@ -5,13 +5,12 @@ They are made blindly, and the CPU decides which of them are valid.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from opshim.conformance.samples import Sample
+from opshim.conformance.samples import Sample
 
 _OTHER_DTYPES = (torch.bool, torch.int64, torch.float16)
 _RANKS = (5, 6, 8)

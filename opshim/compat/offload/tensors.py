@@ -6,7 +6,7 @@ later call, fetches the call's device tensors, and sends the results that fit ba
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -148,7 +148,7 @@ class Offloader:
                 return self._run(call, home, objection)
             return self._run_on_device(call, home)
 
-    def refresh(self, tensors: list[Tensor], objection: str) -> None:
+    def refresh(self, tensors: Sequence[Tensor], objection: str) -> None:
         """Bring up to date those of the tensors that are views of a device's tensor."""
         for mirror, view in mirrors_of(tensors):
             if mirror.refresh(view):
