@@ -44,3 +44,27 @@ def dense_strides(
     """The strides that torch gives a new tensor."""
     with without_modes():
         return torch.empty(size, device="meta", memory_format=memory_format).stride()
+
+
+def place_of(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for views of one storage that show the same values."""
+    bits = tensor.is_conj(), tensor.is_neg()
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, bits
+
+
+def byte_range(tensor: Tensor) -> tuple[int, int]:
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return start, start + span(tensor) * tensor.element_size()
+
+
+def overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """The runs of two or more tensors whose ranges in one storage intersect."""
+    runs: list[list[Tensor]] = []
+    reach = 0
+    for tensor in sorted((t for t in tensors if t.numel()), key=byte_range):
+        start, end = byte_range(tensor)
+        if start >= reach:
+            runs.append([])
+        runs[-1].append(tensor)
+        reach = max(reach, end)
+    return [run for run in runs if len(run) > 1]

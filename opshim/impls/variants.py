@@ -11,8 +11,7 @@ from opshim._torch.arguments import map_tensors, memory_id, tensors_in
 from opshim._torch.functional import functional_of
 from opshim._torch.ops import Op, overloads
 from opshim._torch.schema import describe
-from opshim._torch.strides import is_dense, span
-from opshim.impls.host import transfer
+from opshim._torch.strides import is_dense, overlapping, place_of, span
 
 Function = Callable[..., Any]
 
@@ -70,11 +69,11 @@ def _check_overlap(targets: list[Tensor], inputs: list[Tensor], overwritable: in
         memory = memory_id(target)
         for position, other in enumerate(inputs):
             if other is target or memory_id(other) == memory:
-                same = transfer.place_of(other) == transfer.place_of(target)
+                same = place_of(other) == place_of(target)
                 if same and (overwritable is None or position < overwritable):
                     continue
                 dense = is_dense(target) and is_dense(other)
-                if (same or dense) and transfer.overlapping([target, other]):
+                if (same or dense) and overlapping([target, other]):
                     raise Declined("it would write over one of its inputs")
 
 

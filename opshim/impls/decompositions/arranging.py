@@ -1,16 +1,16 @@
 """Ops that move or lay out elements without computing on them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import floating, need, reduced_dims, spread, wrap
+from opshim.impls.decompositions.common import floating, need, reduced_dims, spread
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import wrap_dim
 
 
 @decomposes("roll")
@@ -49,7 +49,9 @@ def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 @decomposes("narrow_copy")
 def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
-    return x.narrow(wrap(dim, x.dim()), start, length).clone(memory_format=torch.contiguous_format)
+    return x.narrow(wrap_dim(dim, x.dim()), start, length).clone(
+        memory_format=torch.contiguous_format
+    )
 
 
 def _diagonal_of(rows: int, columns: int, device: Any) -> Tensor:
@@ -64,19 +66,14 @@ def eye(rows: int, columns: int | None = None, *, dtype: Any = None, **options: 
     return (distance == 0).to(dtype or torch.get_default_dtype())
 
 
-def _places(chosen: Tensor, dtype: Any = None, **options: Any) -> Tensor:
-    need(dtype in (None, torch.int64, torch.int32), "an index type")
-    return chosen.nonzero().t().to(dtype or torch.int64)
+def _triangle(side: Any, rows: int, columns: int, offset: int = 0, **options: Any) -> Tensor:
+    dtype = options.get("dtype") or torch.int64
+    need(dtype in (torch.int64, torch.int32), "an index type")
+    return side(_diagonal_of(rows, columns, options.get("device")), offset).nonzero().t().to(dtype)
 
 
-@decomposes("tril_indices")
-def tril_indices(rows: int, columns: int, offset: int = 0, **options: Any) -> Tensor:
-    return _places(_diagonal_of(rows, columns, options.get("device")) <= offset, **options)
-
-
-@decomposes("triu_indices")
-def triu_indices(rows: int, columns: int, offset: int = 0, **options: Any) -> Tensor:
-    return _places(_diagonal_of(rows, columns, options.get("device")) >= offset, **options)
+decomposes("tril_indices")(partial(_triangle, torch.le))
+decomposes("triu_indices")(partial(_triangle, torch.ge))
 
 
 def _padded_axes(x: Tensor, padding: Sequence[int], mode: str, rank: int) -> list[Any]:

@@ -5,8 +5,6 @@ only call the same op again. So an entry is used only once it is listed here, an
 then holds it to the CPU's results on every supported release of torch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the families share: type rules, and a few small building blocks."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from opshim._base.errors import Declined
 from opshim._torch.arguments import tensors_in
+from opshim.impls.shapes import along, resized, wrap_dim
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -130,18 +129,6 @@ def pick(condition: Tensor, if_true: Tensor | float, if_false: Tensor | float) -
     return torch.where(condition, a, b)
 
 
-def wrap(dim: int, rank: int) -> int:
-    """A dimension counted from the front."""
-    rank = max(rank, 1)
-    need(-rank <= dim < rank, "a dimension in range")
-    return dim % rank
-
-
-def along(vector: Tensor, dim: int, rank: int) -> Tensor:
-    """A vector shaped to broadcast along one dimension."""
-    return vector.reshape([vector.numel() if d == dim else 1 for d in range(rank)])
-
-
 def positions(x: Tensor, dim: int) -> Tensor:
     """0, 1, 2... along one dimension of `x`, shaped to broadcast against it."""
     return along(torch.arange(x.shape[dim], device=x.device), dim, x.dim())
@@ -149,13 +136,9 @@ def positions(x: Tensor, dim: int) -> Tensor:
 
 def reduced_dims(dims: int | Sequence[int] | None, rank: int) -> list[int]:
     """A reduction's `dim` argument as a list, counted from the front. Nothing means all."""
-    listed = [wrap(dim, rank) for dim in ([dims] if isinstance(dims, int) else dims or ())]
+    listed = [wrap_dim(dim, rank) for dim in ([dims] if isinstance(dims, int) else dims or ())]
     need(len(set(listed)) == len(listed), "each dimension once")
     return listed or list(range(rank))
-
-
-def resized(shape: Sequence[int], dim: int, length: int) -> list[int]:
-    return [*shape[:dim], length, *shape[dim + 1 :]]
 
 
 def reverse_order(x: Tensor) -> Tensor:
@@ -175,15 +158,3 @@ def spread(values: Tensor, dim: int, index: Tensor, length: int) -> Tensor:
     """The transpose of `index_select`: each slice is added to the place that it came from."""
     zeros = values.new_zeros(resized(values.shape, dim, length))
     return zeros.scatter_add(dim, along(index, dim, values.dim()).expand_as(values), values)
-
-
-def per_dim(values: int | Sequence[int], count: int) -> list[int]:
-    """A size argument with one entry for each of `count` dimensions."""
-    listed = [values] if isinstance(values, int) else list(values)
-    need(len(listed) in (1, count), f"one size or {count}")
-    return listed * count if len(listed) == 1 else listed
-
-
-def reduce_loss(loss: Tensor, reduction: int) -> Tensor:
-    """Applies a loss's `reduction` argument: none, mean or sum."""
-    return loss if reduction == 0 else loss.mean() if reduction == 1 else loss.sum()

@@ -1,14 +1,13 @@
 """3-D convolution as a sum of 2-D ones, and a transposed one as the gradient that it is."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from opshim.impls.decompositions.common import along, aten, floating, need, per_dim
+from opshim.impls.decompositions.common import aten, floating, need
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import along, per_dim
 
 
 class _Depth:

@@ -1,7 +1,5 @@
 """EmbeddingBag. The side results are what the CPU's backward pass expects, so the two can mix."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """`grid_sample` in two and three dimensions: a weighted sum over each point's neighbours."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator, Sequence

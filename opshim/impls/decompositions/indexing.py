@@ -1,7 +1,5 @@
 """Reading and writing by index, all in terms of `gather` and `scatter`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +8,6 @@ import torch
 from torch import Tensor
 
 from opshim.impls.decompositions.common import (
-    along,
     aten,
     floating,
     need,
@@ -18,13 +15,12 @@ from opshim.impls.decompositions.common import (
     need_within,
     pick,
     real,
-    resized,
     reverse_order,
     spread,
     widen,
-    wrap,
 )
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import along, resized, wrap_dim
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _EXACT = 2**24
@@ -41,7 +37,7 @@ def _slices(
 ) -> tuple[Tensor, int, Tensor, Tensor]:
     """The arguments of an `index_*` op as those of the matching `scatter`."""
     need(x.dtype == source.dtype and x.dim() == source.dim(), "a source like the target")
-    x, source, dim = torch.atleast_1d(x), torch.atleast_1d(source), wrap(dim, x.dim())
+    x, source, dim = torch.atleast_1d(x), torch.atleast_1d(source), wrap_dim(dim, x.dim())
     index = _vector(index, 0, x.shape[dim])
     need(list(source.shape) == resized(x.shape, dim, index.numel()), "a slice for each index")
     return x, dim, along(index, dim, x.dim()).expand_as(source), source
@@ -79,7 +75,7 @@ def index_reduce(
 @decomposes("index_fill.int_Scalar", "index_fill.int_Tensor")
 @real
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    dim = wrap(dim, x.dim())
+    dim = wrap_dim(dim, x.dim())
     length = x.shape[dim] if x.dim() else 1
     index = _vector(index, -length, length, (torch.int64,))
     hits = spread(torch.ones_like(index), 0, torch.where(index < 0, index + length, index), length)
@@ -89,7 +85,7 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 @decomposes("index_select")
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     need(x.numel() and x.dim(), "a dimension to select from")
-    dim = wrap(dim, x.dim())
+    dim = wrap_dim(dim, x.dim())
     index = _vector(index, 0, x.shape[dim])
     return x.gather(dim, along(index, dim, x.dim()).expand(resized(x.shape, dim, index.numel())))
 
@@ -234,7 +230,7 @@ def _covered(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor
 
 @decomposes("scatter.src")
 def scatter_by_a_smaller_index(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    result, dim = x.clone(memory_format=torch.contiguous_format), wrap(dim, x.dim())
+    result, dim = x.clone(memory_format=torch.contiguous_format), wrap_dim(dim, x.dim())
     if index.numel():
         target, index, source = torch.atleast_1d(result, index, source)
         part, source = _covered(target, dim, index, source)
@@ -250,7 +246,7 @@ def _combine_repeats(
     Sorting brings the repeats together, and a scan in log(n) steps gathers each run in its last
     element. Unlike differences of a running sum, that loses no digits and spreads no NaN.
     """
-    result, dim = widen(x).clone(memory_format=torch.contiguous_format), wrap(dim, x.dim())
+    result, dim = widen(x).clone(memory_format=torch.contiguous_format), wrap_dim(dim, x.dim())
     if not index.numel():
         return result.to(x.dtype)
     target, index, source = torch.atleast_1d(result, index, widen(source))
@@ -314,7 +310,7 @@ def scatter_reduce(
 ) -> Tensor:
     need(x.dtype == source.dtype != torch.bool and index.dtype == torch.int64, "matching types")
     need(reduce in ("sum", "prod", "mean", "amax", "amin"), "a known reduction")
-    shape, dtype, dim = x.shape, x.dtype, wrap(dim, x.dim())
+    shape, dtype, dim = x.shape, x.dtype, wrap_dim(dim, x.dim())
     x, index, source = (torch.atleast_1d(widen(each)) for each in (x, index, source))
     if not index.numel():
         return x.to(dtype, copy=True).reshape(shape)
@@ -343,7 +339,7 @@ def scatter_reduce(
 def unfold_backward(grad: Tensor, sizes: Sequence[int], dim: int, size: int, step: int) -> Tensor:
     if not sizes:
         return grad.sum().to(grad.dtype)
-    dim = wrap(dim, len(sizes))
+    dim = wrap_dim(dim, len(sizes))
     index = torch.arange(sizes[dim], device=grad.device).unfold(0, size, step).reshape(-1)
     windows = widen(grad).movedim(-1, dim + 1).flatten(dim, dim + 1)
     return spread(windows, dim, index, sizes[dim]).to(grad.dtype)

@@ -1,7 +1,5 @@
 """The inverse functions of angles in float32, which shader languages get right to four digits."""
 
-from __future__ import annotations
-
 import math
 
 import torch

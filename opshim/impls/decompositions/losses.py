@@ -1,7 +1,5 @@
 """Losses for which torch's decomposition is missing, or accepts what the CPU refuses."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -13,9 +11,9 @@ from opshim.impls.decompositions.common import (
     need_within,
     pick,
     positions,
-    reduce_loss,
 )
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import reduce_loss
 
 _NONE, _MEAN = 0, 1
 

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from opshim._torch.dispatcher import composite_kernel
-from opshim.impls.decompositions.common import need
+from opshim.impls.decompositions.common import aten, need
 from opshim.impls.decompositions.registry import decomposes
-
-aten = torch.ops.aten
 
 
 @decomposes("_scaled_dot_product_attention_math_for_mps")
@@ -20,18 +18,6 @@ def attention(
         zeros = torch.zeros_like(attn_mask, dtype=query.dtype)
         attn_mask = zeros.masked_fill(attn_mask.logical_not(), -torch.inf)
     return aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)
-
-
-@decomposes("linear_backward")
-def linear_backward(input: Tensor, grad: Tensor, weight: Tensor, mask: list[bool]) -> Any:
-    matrix = weight if weight.dim() == 2 else weight[None]
-    count = input.shape[:-1].numel()
-    rows, grads = input.reshape(count, matrix.shape[1]), grad.reshape(count, matrix.shape[0])
-    return (
-        grads.mm(matrix).view(input.shape) if mask[0] else None,
-        grads.t().mm(rows).view(weight.shape) if mask[1] else None,
-        grads.sum(0).view(weight.shape[:-1]) if mask[2] else None,
-    )
 
 
 @decomposes("max_pool2d_backward")

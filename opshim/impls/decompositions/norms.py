@@ -1,7 +1,5 @@
 """Batch norm, weight norm and softmax."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,10 +4,9 @@ The kernels skip a step when `found_inf` is set. Reading that flag would stall t
 the step is computed and then kept or dropped.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,14 +91,8 @@ def _adam(
         step.store(stored, param - mean * (rate / _bias_correction(beta1, count)) / spread)
 
 
-@decomposes("_fused_adam_", "_fused_adam_.tensor_lr")
-def fused_adam(*args: Any, **kwargs: Any) -> None:
-    _adam(False, *args, **kwargs)
-
-
-@decomposes("_fused_adamw_", "_fused_adamw_.tensor_lr")
-def fused_adamw(*args: Any, **kwargs: Any) -> None:
-    _adam(True, *args, **kwargs)
+decomposes("_fused_adam_", "_fused_adam_.tensor_lr")(partial(_adam, False))
+decomposes("_fused_adamw_", "_fused_adamw_.tensor_lr")(partial(_adam, True))
 
 
 @decomposes("_fused_sgd_", "_fused_sgd_.tensor_lr")

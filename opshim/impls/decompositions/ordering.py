@@ -1,29 +1,21 @@
 """What follows from sorting: ranks, searches, distinct values and counts."""
 
-from __future__ import annotations
-
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import (
-    need,
-    need_all,
-    need_within,
-    pick,
-    promote,
-    real,
-    wrap,
-)
+from opshim.impls.decompositions.common import need, need_all, need_within, pick, promote, real
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import wrap_dim
 
 Pair = tuple[Tensor, Tensor]
 
 
 def _sorted(x: Tensor, dim: int) -> tuple[Tensor, Tensor, int]:
     need(x.dtype != torch.bool, "numbers")
-    dim, x = wrap(dim, x.dim()), torch.atleast_1d(x)
+    dim, x = wrap_dim(dim, x.dim()), torch.atleast_1d(x)
     need(x.shape[dim], "an element to choose")
     values, order = x.sort(dim=dim, stable=True)
     return values, order, dim
@@ -34,7 +26,7 @@ def _shaped(found: Pair, x: Tensor, dim: int, keepdim: bool) -> Pair:
     return values, places
 
 
-def _median(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> Pair:
+def _median(skips_nan: bool, x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     values, order, dim = _sorted(x, dim)
     numbers = (values == values).long().sum(dim, keepdim=True)
     rank = (numbers - 1).clamp(min=0) // 2
@@ -46,26 +38,13 @@ def _median(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> Pair:
     return _shaped((values.gather(dim, rank), order.gather(dim, rank)), x, dim, keepdim)
 
 
-@decomposes("median.dim")
-@real
-def median(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
-    return _median(x, dim, keepdim, skips_nan=False)
+def _median_of_all(skips_nan: bool, x: Tensor) -> Tensor:
+    return _median(skips_nan, x.reshape(-1), 0)[0]
 
 
-@decomposes("nanmedian.dim")
-@real
-def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
-    return _median(x, dim, keepdim, skips_nan=True)
-
-
-@decomposes("median")
-def median_of_all(x: Tensor) -> Tensor:
-    return median(x.reshape(-1), 0)[0]
-
-
-@decomposes("nanmedian")
-def nanmedian_of_all(x: Tensor) -> Tensor:
-    return nanmedian(x.reshape(-1), 0)[0]
+for _name, _skips_nan in (("median", False), ("nanmedian", True)):
+    decomposes(f"{_name}.dim")(real(partial(_median, _skips_nan)))
+    decomposes(_name)(real(partial(_median_of_all, _skips_nan)))
 
 
 @decomposes("kthvalue")

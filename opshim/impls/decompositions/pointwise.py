@@ -1,8 +1,7 @@
 """Arithmetic on single elements."""
 
-from __future__ import annotations
-
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,40 +68,18 @@ def angle(x: Tensor) -> Tensor:
     return pick(x < 0, math.pi, pick(x >= 0, 0, x))
 
 
-@decomposes("isposinf")
-@real
-def isposinf(x: Tensor) -> Tensor:
-    return x == INF if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
+def _is_infinity(which: float, x: Tensor) -> Tensor:
+    return x == which if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
 
 
-@decomposes("isneginf")
-@real
-def isneginf(x: Tensor) -> Tensor:
-    return x == -INF if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
+decomposes("isposinf")(real(partial(_is_infinity, INF)))
+decomposes("isneginf")(real(partial(_is_infinity, -INF)))
 
 
-@decomposes("fmax")
-@pointwise(2)
-def fmax(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where((a > b) | (b != b), a, b)
-
-
-@decomposes("fmin")
-@pointwise(2)
-def fmin(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where((a < b) | (b != b), a, b)
-
-
-@decomposes("maximum")
-@pointwise(2)
-def maximum(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where((a > b) | (a != a), a, b)
-
-
-@decomposes("minimum")
-@pointwise(2)
-def minimum(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where((a < b) | (a != a), a, b)
+decomposes("fmax")(pointwise(2)(lambda a, b: torch.where((a > b) | (b != b), a, b)))
+decomposes("fmin")(pointwise(2)(lambda a, b: torch.where((a < b) | (b != b), a, b)))
+decomposes("maximum")(pointwise(2)(lambda a, b: torch.where((a > b) | (a != a), a, b)))
+decomposes("minimum")(pointwise(2)(lambda a, b: torch.where((a < b) | (a != a), a, b)))
 
 
 @decomposes("fmod.Tensor")

@@ -1,7 +1,5 @@
 """Pooling, one dimension at a time, over windows whose places are worked out on the host."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -11,16 +9,15 @@ import torch
 from torch import Tensor
 
 from opshim.impls.decompositions.common import (
-    along,
     floating,
     full_precision,
     need,
     need_within,
-    per_dim,
     pick,
     spread,
 )
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import along, per_dim
 
 Sizes = Sequence[int]
 

@@ -4,8 +4,6 @@ The router finds out by trying. This answers without a device or arguments, from
 decomposition was seen to call on float32 samples (`leaves.json`).
 """
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Callable

@@ -1,20 +1,13 @@
 """Products of vectors and matrices, and distances between rows."""
 
-from __future__ import annotations
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import (
-    INF,
-    floating,
-    full_precision,
-    need,
-    need_all,
-    pick,
-    wrap,
-)
+from opshim.impls.decompositions.common import INF, floating, full_precision, need, need_all, pick
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import wrap_dim
 
 #: The most differences between rows that are held at once.
 _MOST_DIFFERENCES = 1 << 24
@@ -45,7 +38,7 @@ def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
 @floating
 def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
     need(a.dim() == b.dim() > 0 and a.dtype == b.dtype, "two tensors alike")
-    dim = wrap(dim, a.dim())
+    dim = wrap_dim(dim, a.dim())
     need(a.shape[dim] == b.shape[dim] == 3, "vectors of three")
     u, v = a.unbind(dim), b.unbind(dim)
     return torch.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], dim)
@@ -83,17 +76,15 @@ def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tens
 
 
 @decomposes("linear_backward")
-def linear_backward(
-    x: Tensor, grad: Tensor, weight: Tensor, wanted: list[bool]
-) -> tuple[Tensor | None, ...]:
+def linear_backward(input: Tensor, grad: Tensor, weight: Tensor, mask: list[bool]) -> Any:
     """Autograd asks this of a backend that has a `linear` kernel of its own."""
-    need(weight.dim() == 2, "a matrix of weights")
-    rows = grad.reshape(x.shape[:-1].numel(), weight.shape[0])
-    inputs = x.reshape(len(rows), weight.shape[1])
+    matrix = weight if weight.dim() == 2 else weight[None]
+    count = input.shape[:-1].numel()
+    rows, grads = input.reshape(count, matrix.shape[1]), grad.reshape(count, matrix.shape[0])
     return (
-        (rows @ weight).reshape(x.shape) if wanted[0] else None,
-        rows.t() @ inputs if wanted[1] else None,
-        rows.sum(0) if wanted[2] else None,
+        grads.mm(matrix).view(input.shape) if mask[0] else None,
+        grads.t().mm(rows).view(weight.shape) if mask[1] else None,
+        grads.sum(0).view(weight.shape[:-1]) if mask[2] else None,
     )
 
 

@@ -3,8 +3,6 @@
 The workspaces are laid out as CUDA's are, so a backend may have one direction and not the other.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,8 +1,7 @@
 """Sums, extremes and moments."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,36 +35,17 @@ def amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     return x
 
 
-@decomposes("max.dim")
-@real
-def greatest_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    """`argmax` and then a look-up, so that value and index agree, on a NaN too."""
-    keys = x.long() if x.dtype is torch.bool else x
-    return _picked(x, keys.argmax(dim, keepdim=True), dim, keepdim)
-
-
-@decomposes("min.dim")
-@real
-def least_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    keys = x.long() if x.dtype is torch.bool else x
-    return _picked(x, keys.argmin(dim, keepdim=True), dim, keepdim)
-
-
-def _picked(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+def _extreme_along(find: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """`argmax` or `argmin` and then a look-up, so that value and index agree, on a NaN too."""
+    indices = find(x.long() if x.dtype is torch.bool else x, dim, keepdim=True)
     values = x.gather(dim % x.dim(), indices) if x.dim() else x
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
-@decomposes("max")
-@real
-def greatest(x: Tensor) -> Tensor:
-    return x.amax()
-
-
-@decomposes("min")
-@real
-def least(x: Tensor) -> Tensor:
-    return x.amin()
+decomposes("max.dim")(real(partial(_extreme_along, torch.argmax)))
+decomposes("min.dim")(real(partial(_extreme_along, torch.argmin)))
+decomposes("max")(real(lambda x: x.amax()))
+decomposes("min")(real(lambda x: x.amin()))
 
 
 @decomposes("aminmax")
@@ -73,6 +53,12 @@ def least(x: Tensor) -> Tensor:
 def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     dims = () if dim is None else (dim,)
     return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+def _counted(flags: Tensor, dim: Any, keepdim: bool, compare: Any, dtype: torch.dtype) -> Tensor:
+    """Compares the number of flags with zero. Rounding cannot bring a sum of ones to that."""
+    counts = flags.float() if dim == [] else flags.float().sum(dim, keepdim)
+    return compare(counts, 0).to(dtype if dtype is torch.uint8 else torch.bool)
 
 
 @decomposes("any", "any.dim", "any.dims")
@@ -85,12 +71,6 @@ def any_of(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 @real
 def all_of(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return _counted(~x if x.dtype is torch.bool else x == 0, dim, keepdim, torch.eq, x.dtype)
-
-
-def _counted(flags: Tensor, dim: Any, keepdim: bool, compare: Any, dtype: torch.dtype) -> Tensor:
-    """Compares the number of flags with zero. Rounding cannot bring a sum of ones to that."""
-    counts = flags.float() if dim == [] else flags.float().sum(dim, keepdim)
-    return compare(counts, 0).to(dtype if dtype is torch.uint8 else torch.bool)
 
 
 @decomposes("nansum")
@@ -135,32 +115,20 @@ def _moments(x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> t
     return variance, (mean / scale).reshape(variance.shape), scale.reshape(variance.shape)
 
 
-@decomposes("var_mean.correction")
-@floating
-def var_mean(
-    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
-    variance, mean, scale = _moments(x, dim, correction, keepdim)
-    return variance / scale / scale, mean
+def _define_spread(name: str, root: bool) -> None:
+    @decomposes(f"{name}_mean.correction")
+    @floating
+    def with_mean(
+        x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        variance, mean, scale = _moments(x, dim, correction, keepdim)
+        return (variance.sqrt() if root else variance / scale) / scale, mean
+
+    decomposes(f"{name}.correction")(lambda *args, **options: with_mean(*args, **options)[0])
 
 
-@decomposes("std_mean.correction")
-@floating
-def std_mean(
-    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
-    variance, mean, scale = _moments(x, dim, correction, keepdim)
-    return variance.sqrt() / scale, mean
-
-
-@decomposes("var.correction")
-def var(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
-    return var_mean(x, dim, **options)[0]
-
-
-@decomposes("std.correction")
-def std(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
-    return std_mean(x, dim, **options)[0]
+_define_spread("var", root=False)
+_define_spread("std", root=True)
 
 
 @decomposes("norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")

@@ -4,8 +4,6 @@ These are plain functions of tensors, which a compiler can trace. Those that ask
 data (`need_all`) cannot be traced, and say so by raising on fake tensors.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import pkgutil

@@ -4,8 +4,6 @@ Where each result comes from depends on sizes alone. That small table is worked 
 the precision that the CPU's kernel uses, so that both round to the same neighbour.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,16 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import (
-    INF,
-    along,
-    floating,
-    full_precision,
-    need,
-    need_all,
-    spread,
-)
+from opshim.impls.decompositions.common import INF, floating, full_precision, need, need_all, spread
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import along
 
 #: Pairs of places in the input and their weights. No weights means ones.
 Taps = list[tuple[Tensor, Tensor | None]]

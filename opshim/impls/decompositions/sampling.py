@@ -1,7 +1,5 @@
 """Random ops that the CPU itself builds from `normal_`, so that a seed gives the same numbers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,8 +1,7 @@
 """Running totals and extremes, in as many passes as the length has bits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +16,9 @@ from opshim.impls.decompositions.common import (
     real,
     reverse_order,
     widen,
-    wrap,
 )
 from opshim.impls.decompositions.registry import decomposes
+from opshim.impls.shapes import wrap_dim
 
 State = list[Tensor]
 #: A product of factors whose logarithms sum to less than this cannot leave the range of float32.
@@ -28,7 +27,7 @@ _SAFE_LOG = 80
 
 def _scan(state: State, dim: int, combine: Callable[[State, State], State]) -> State:
     """Each pass combines every element with the one `reach` before it, and doubles the reach."""
-    dim = wrap(dim, state[0].dim())
+    dim = wrap_dim(dim, state[0].dim())
     length = state[0].shape[dim] if state[0].dim() else 1
     reach = 1
     while reach < length:
@@ -74,26 +73,16 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return _scan([x], dim, lambda a, b: [torch.logaddexp(a[0], b[0])])[0]
 
 
-def _running_maximum(x: Tensor, dim: int) -> State:
+def _running_extreme(turn: Any, x: Tensor, values: Tensor, indices: Tensor, dim: int) -> None:
     def combine(earlier: State, later: State) -> State:
         # As on the CPU, the last of equal values wins, and the last NaN.
         wins = (later[0] >= earlier[0]) | (later[0] != later[0])
         return [torch.where(wins, new, old) for old, new in zip(earlier, later, strict=True)]
 
-    return _scan([x, positions(x, wrap(dim, x.dim())).expand_as(x)], dim, combine)
-
-
-@decomposes("_cummax_helper")
-@real
-def cummax(x: Tensor, values: Tensor, indices: Tensor, dim: int) -> None:
-    best, places = _running_maximum(x, dim)
-    values.copy_(best)
+    best, places = _scan([turn(x), positions(x, wrap_dim(dim, x.dim())).expand_as(x)], dim, combine)
+    values.copy_(turn(best))
     indices.copy_(places)
 
 
-@decomposes("_cummin_helper")
-@real
-def cummin(x: Tensor, values: Tensor, indices: Tensor, dim: int) -> None:
-    best, places = _running_maximum(reverse_order(x), dim)
-    values.copy_(reverse_order(best))
-    indices.copy_(places)
+decomposes("_cummax_helper")(real(partial(_running_extreme, lambda x: x)))
+decomposes("_cummin_helper")(real(partial(_running_extreme, reverse_order)))

@@ -1,7 +1,5 @@
 """The special functions behind torch.distributions, to the accuracy of float32."""
 
-from __future__ import annotations
-
 import functools
 import math
 

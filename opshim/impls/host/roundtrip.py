@@ -19,7 +19,7 @@ from opshim._torch.arguments import (
 )
 from opshim._torch.ops import Op, direct
 from opshim._torch.schema import Schema, describe
-from opshim._torch.strides import is_dense, span
+from opshim._torch.strides import byte_range, is_dense, overlapping, place_of, span
 from opshim.impls.host import cpu_kernels, transfer
 from opshim.impls.host.call import Change, Copies, HostCall
 from opshim.impls.host.generators import HostGenerator
@@ -88,7 +88,7 @@ def _copies_to_write(
     copies: Copies = {}
     for group in groups.values():
         if len(group) > 1 and any(id(tensor) in targets for tensor in group):
-            for tensors in transfer.overlapping(group):
+            for tensors in overlapping(group):
                 copies.update((id(t), (t, host)) for t, host in _copy_together(tensors, fetch))
     for key, tensor in targets.items():
         if key not in read and key not in copies:
@@ -98,22 +98,22 @@ def _copies_to_write(
 
 def _copy_together(tensors: list[Tensor], fetch: Change) -> Iterator[tuple[Tensor, Tensor]]:
     """Tensors with host copies that overlap as they do."""
-    views = {transfer.place_of(tensor): tensor for tensor in tensors}
+    views = {place_of(tensor): tensor for tensor in tensors}
     if len(views) == 1 or transfer.only_interleave(list(views.values())):
         for place in views:
-            alike = [tensor for tensor in tensors if transfer.place_of(tensor) == place]
+            alike = [tensor for tensor in tensors if place_of(tensor) == place]
             if len(alike) > 1:
                 yield from zip(alike, repeat(fetch(alike[0])))
         return
     # The widest dtype's elements line up with those of every other view of this memory.
     widest = max(tensors, key=Tensor.element_size)
     width = widest.element_size()
-    start = min(transfer.byte_range(tensor)[0] for tensor in tensors) // width
-    end = -(-max(transfer.byte_range(tensor)[1] for tensor in tensors) // width)
+    start = min(byte_range(tensor)[0] for tensor in tensors) // width
+    end = -(-max(byte_range(tensor)[1] for tensor in tensors) // width)
     flat = transfer.flip_lazy_bits(widest, widest).as_strided((end - start,), (1,), start)
     image = transfer.download(flat)
     for tensor in tensors:
-        offset = (transfer.byte_range(tensor)[0] - start * width) // tensor.element_size()
+        offset = (byte_range(tensor)[0] - start * width) // tensor.element_size()
         host = image.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
         yield tensor, transfer.flip_lazy_bits(host, tensor)
 

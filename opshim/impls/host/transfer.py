@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.arguments import has_storage, memory_id
-from opshim._torch.strides import is_dense, span
+from opshim._torch.strides import is_dense, overlapping, place_of, span  # noqa: F401
 
 _CPU = torch.device("cpu")
 
@@ -22,30 +22,6 @@ class _Meter(threading.local):
 
 
 meter = _Meter()
-
-
-def place_of(tensor: Tensor) -> tuple[object, ...]:
-    """Equal for views of one storage that show the same values."""
-    bits = tensor.is_conj(), tensor.is_neg()
-    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, bits
-
-
-def byte_range(tensor: Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    return start, start + span(tensor) * tensor.element_size()
-
-
-def overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """The runs of two or more tensors whose ranges in one storage intersect."""
-    runs: list[list[Tensor]] = []
-    reach = 0
-    for tensor in sorted((t for t in tensors if t.numel()), key=byte_range):
-        start, end = byte_range(tensor)
-        if start >= reach:
-            runs.append([])
-        runs[-1].append(tensor)
-        reach = max(reach, end)
-    return [run for run in runs if len(run) > 1]
 
 
 def only_interleave(tensors: list[Tensor]) -> bool:

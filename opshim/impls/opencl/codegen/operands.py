@@ -27,6 +27,7 @@ from opshim.impls.opencl.runtime.api import Declined, aligned, index_errors, lim
 from opshim.impls.opencl.runtime.memory import MAX_ELEMENTS
 from opshim.impls.opencl.runtime.programs import Program, source_program
 from opshim.impls.opencl.runtime.recording import Varying
+from opshim.impls.shapes import broadcasts
 
 VECTOR = 4
 # From this many points on, a program specialised to the layout repays its compilation.
@@ -126,10 +127,7 @@ class Bound:
             assert operand.tensor is not None
             sizes = operand.tensor.shape
             # The last line of defence against reading past a buffer.
-            if len(sizes) > len(self.shape) or any(
-                size not in (1, full)
-                for size, full in zip(sizes[::-1], self.shape[::-1], strict=False)
-            ):
+            if not broadcasts(sizes, self.shape):
                 raise Declined(f"shape {tuple(sizes)} does not broadcast to {tuple(self.shape)}")
             strides = broadcast(operand.tensor)
         return [0] * (len(self.shape) - len(strides)) + list(strides)

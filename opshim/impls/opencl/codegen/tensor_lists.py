@@ -4,8 +4,6 @@ OpenCL 1.2 has no table of pointers, so each tensor is an argument of its own. A
 its tensor by its number, and covers one chunk of it.
 """
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Iterable, Mapping, Sequence

@@ -4,9 +4,6 @@ A storage's data pointer there is its `cl_mem`. The backend's queue is out of re
 starts when theirs is idle, and is idle again before the call returns.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -77,16 +74,9 @@ class _DlprimTensors:
     def storage(self, block: Block) -> Any:
         return block.buffer.owner
 
-    def tensor(
-        self,
-        storage: Any,
-        dtype: torch.dtype,
-        offset: int,
-        shape: Sequence[int],
-        strides: Sequence[int],
-    ) -> Tensor:
+    def tensor(self, storage: Any, dtype: torch.dtype, *place: Any) -> Tensor:
         tensor = torch.empty(0, dtype=dtype, device=self.device)
-        point_at(tensor, storage, offset, shape, strides)
+        point_at(tensor, storage, *place)
         return tensor
 
     def block_of(self, tensor: Tensor) -> Block:

@@ -5,8 +5,6 @@ some, gets others wrong, and has a queue of its own. So they work on meta tensor
 storages hold OpenCL buffers, under a mode that sends every op to an OpenCL kernel.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +19,7 @@ from opshim._torch.dispatcher import composite_kernel, cpu_kernel, delegating_ke
 from opshim._torch.modes import Mode, without_modes
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim.impls.host.call import HostCall
 from opshim.impls.opencl.kernels import table, transfers
 from opshim.impls.opencl.runtime.context import Runtime, current, state
 from opshim.impls.opencl.runtime.pool import Block
@@ -40,15 +39,8 @@ class MetaSpace:
         storage.block = block
         return storage
 
-    def tensor(
-        self,
-        storage: Any,
-        dtype: torch.dtype,
-        offset: int,
-        shape: Sequence[int],
-        strides: Sequence[int],
-    ) -> Tensor:
-        return torch.empty(0, dtype=dtype, device=META).set_(storage, offset, shape, strides)
+    def tensor(self, storage: Any, dtype: torch.dtype, *place: Any) -> Tensor:
+        return torch.empty(0, dtype=dtype, device=META).set_(storage, *place)
 
     def block_of(self, tensor: Tensor) -> Block | None:
         if not tensor.is_meta:
@@ -122,23 +114,18 @@ def call(
     op: Op, args: Sequence[Any], kwargs: dict[str, Any], to_meta: Callable[[Tensor], Tensor]
 ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
     """The result as meta tensors, and each device argument with its own. Call it in `serving`."""
-    pairs: dict[int, tuple[Tensor, Tensor]] = {}
 
     def convert(tensor: Tensor) -> Tensor:
         if tensor.is_cpu:
             return tensor
         if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
             raise Declined("the OpenCL kernels take plain dense tensors")
-        if id(tensor) not in pairs:
-            pairs[id(tensor)] = tensor, to_meta(tensor)
-        return pairs[id(tensor)][1]
+        return to_meta(tensor)
 
-    args, kwargs = map_tensors(convert, (args, kwargs))
+    on_meta = HostCall(args, kwargs, convert)
     if kwargs.get("device") is not None and kwargs["device"].type != "cpu":
-        kwargs["device"] = META
-    with _OnMetaTensors():
-        result = _kernel_of(op)(*args, **kwargs)
-    return result, list(pairs.values())
+        on_meta.kwargs["device"] = META
+    return run_on_meta_tensors(on_meta.run, _kernel_of(op)), list(on_meta.copies.values())
 
 
 def restore(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.strides import is_dense
-from opshim.impls.opencl.runtime.api import Declined, empty, on_host
+from opshim.impls.opencl.runtime.api import Declined, empty
 from opshim.impls.opencl.runtime.layout import check_writable, may_overlap
 
 
@@ -26,7 +26,7 @@ def expect_floats(x: Tensor, *others: Tensor | None) -> None:
 def expect_alike(x: Tensor, *others: Tensor | None) -> None:
     given = [other for other in others if other is not None]
     expect(all(other.dtype == x.dtype for other in given), "tensors of one dtype")
-    expect(not any(map(on_host, [x, *given])), "tensors on one device")
+    expect(not any(t.is_cpu for t in (x, *given)), "tensors on one device")
 
 
 def expect_indices(index: Tensor) -> None:
@@ -43,24 +43,8 @@ def apart(out: Tensor, x: Tensor) -> Tensor:
     return x.clone()
 
 
-def wrap_dim(dim: int, rank: int) -> int:
-    """As in torch, a 0-d tensor has the dimensions 0 and -1."""
-    rank = max(rank, 1)
-    expect(-rank <= dim < rank, "a dimension in range")
-    return dim % rank
-
-
 def at_least_1d(x: Tensor) -> Tensor:
     return x if x.dim() else x.unsqueeze(0)
-
-
-def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
-    return [size if d == dim else n for d, n in enumerate(shape)]
-
-
-def along(vector: Tensor, dim: int, rank: int) -> Tensor:
-    """View a vector so that it broadcasts along `dim` of a tensor of this rank."""
-    return vector.reshape(resized([1] * rank, dim, vector.numel()))
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

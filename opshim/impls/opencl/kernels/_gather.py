@@ -17,10 +17,11 @@ from opshim.impls.opencl.codegen.operands import (
     target,
     write,
 )
-from opshim.impls.opencl.kernels._checks import accumulator, apart, resized
+from opshim.impls.opencl.kernels._checks import accumulator, apart
 from opshim.impls.opencl.kernels._sort import merge_sort
 from opshim.impls.opencl.runtime.api import empty, limits
 from opshim.impls.opencl.runtime.programs import fill_in
+from opshim.impls.shapes import resized
 
 COMBINE = {
     "set": "value",

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import across, coordinate, source, target
-from opshim.impls.opencl.kernels._checks import at_least_1d, resized, wrap_dim
+from opshim.impls.opencl.kernels._checks import at_least_1d
 from opshim.impls.opencl.runtime.api import empty
 from opshim.impls.opencl.runtime.programs import fill_in
+from opshim.impls.shapes import resized, wrap_dim
 
 _CHUNK = 32
 

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import across, coordinate, ramp, source, target
-from opshim.impls.opencl.kernels._checks import expect, resized
+from opshim.impls.opencl.kernels._checks import expect
 from opshim.impls.opencl.runtime.api import empty
 from opshim.impls.opencl.runtime.programs import read_sources
+from opshim.impls.shapes import resized
 
 # NaN sorts after every number.
 BELOW = "#define BELOW(a, b) ((a) < (b) || (IS_NAN(b) && !IS_NAN(a)))"

@@ -10,6 +10,7 @@ from torch import Tensor
 from opshim.impls.opencl.kernels._checks import expect
 from opshim.impls.opencl.kernels._planes import Array, expect_images
 from opshim.impls.opencl.runtime.api import aten, kernel
+from opshim.impls.shapes import per_dim
 
 Sizes = Sequence[int]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,11 +25,6 @@ class Windows(NamedTuple):
     gap: int = 1
 
 
-def for_each_axis(values: Sizes, axes: int) -> Sizes:
-    expect(len(values) in (1, axes), "one size, or one for each dimension")
-    return list(values) * (axes // len(values))
-
-
 def sliding(
     axes: int,
     x: Tensor,
@@ -39,7 +35,7 @@ def sliding(
     ceil: bool = False,
 ) -> list[Windows]:
     expect_images(x, axes)
-    options = (for_each_axis(v, axes) for v in (window, stride or window, padding, dilation))
+    options = (per_dim(v, axes) for v in (window, stride or window, padding, dilation))
     found = []
     for size, width, step, pad, gap in zip(x.shape[-axes:], *options, strict=True):
         expect(min(width, step, gap) > 0 and 0 <= pad <= width // 2, "a valid window")

@@ -1,16 +1,16 @@
 """Activations and elementwise losses. In a backward formula, `a` is the incoming gradient."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim.impls.opencl.codegen.elementwise import elementwise, promote
+from opshim.impls.opencl.kernels._checks import expect
 from opshim.impls.opencl.kernels.formulas import define
 from opshim.impls.opencl.runtime.api import Declined, aten, empty, kernel
 from opshim.impls.opencl.runtime.layout import broadcast_shape
+from opshim.impls.shapes import reduce_loss
 
 define("relu", "maximum(a, 0)", "maximum(a, 0)")
 define("threshold", "a <= b ? c : a", "a <= b ? c : a")
@@ -39,8 +39,7 @@ define("_prelu_kernel", "a > 0 ? a : a * b")
 
 
 def _unless(invalid: bool, expression: str) -> str:
-    if invalid:
-        raise Declined("an argument is outside the op's range")
+    expect(not invalid, "arguments in the op's range")
     return expression
 
 
@@ -100,8 +99,7 @@ def log_sigmoid_backward(grad: Tensor, x: Tensor, scratch: Tensor) -> Tensor:
 
 
 def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
-    if not x.dim() or x.shape[dim] % 2:
-        raise Declined("glu halves a dimension of even size")
+    expect(x.dim() and x.shape[dim] % 2 == 0, "a dimension of even size")
     return x.tensor_split(2, dim)
 
 
@@ -121,14 +119,11 @@ def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     return result
 
 
-_NONE, _MEAN = 0, 1
+_MEAN = 1
 
 
 def _loss(expression: str, reduction: int, **inputs: Any) -> Tensor:
-    losses = _floats(expression, **inputs)
-    if reduction == _NONE:
-        return losses
-    return losses.mean() if reduction == _MEAN else losses.sum()
+    return reduce_loss(_floats(expression, **inputs), reduction)
 
 
 def _loss_backward(slope: str, grad: Tensor, reduction: int, x: Tensor, **inputs: Any) -> Tensor:
@@ -179,8 +174,8 @@ def huber_loss_backward(
 def binary_cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
 ) -> Tensor:
-    if x.shape != target.shape or x.dtype != target.dtype or not x.is_floating_point():
-        raise Declined("the input and the target differ in shape or dtype")
+    expect(x.shape == target.shape and x.dtype == target.dtype, "a target like the input")
+    expect(x.is_floating_point(), "floating-point input")
     losses = elementwise(
         "CHECK(x >= 0 && x <= 1 && t >= 0 && t <= 1) * w"
         " * ((t - 1) * maximum(log1p(-x), -100) - t * maximum(log(x), -100))",
@@ -188,7 +183,7 @@ def binary_cross_entropy(
         out=empty(x.shape, x.dtype),
         error="all elements of binary_cross_entropy's input and target should be between 0 and 1",
     )
-    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+    return reduce_loss(losses, reduction)
 
 
 @kernel(aten.binary_cross_entropy_backward.default)
@@ -201,6 +196,5 @@ def binary_cross_entropy_backward(
 
 @kernel(aten.native_dropout_backward.default)
 def native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
-    if mask.dtype is not torch.bool:
-        raise Declined("the mask is not a bool tensor")
+    expect(mask.dtype is torch.bool, "a mask of bools")
     return _floats("g * m * s", g=grad, m=mask, s=scale)

@@ -16,6 +16,7 @@ from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_floa
 from opshim.impls.opencl.products import flash, tuning
 from opshim.impls.opencl.products.attention import Attention
 from opshim.impls.opencl.runtime.api import aten, composite, kernel
+from opshim.impls.shapes import broadcasts
 
 Tensors = tuple[Tensor, ...]
 
@@ -76,7 +77,7 @@ def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> boo
         mask.dim() in (2, 4)
         and mask.device == query.device
         and mask.dtype in (query.dtype, torch.float32)
-        and all(n in (1, full) for n, full in zip(mask.shape, scores[-mask.dim() :], strict=True))
+        and broadcasts(mask.shape, scores)
     )
 
 

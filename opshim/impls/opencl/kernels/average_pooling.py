@@ -8,14 +8,8 @@ from torch import Tensor
 
 from opshim.impls.opencl.kernels._checks import expect, expect_alike
 from opshim.impls.opencl.kernels._planes import Taps, resample, resample_backward
-from opshim.impls.opencl.kernels._windows import (
-    Sizes,
-    Windows,
-    adaptive,
-    for_each_axis,
-    in_2d_and_3d,
-    sliding,
-)
+from opshim.impls.opencl.kernels._windows import Sizes, Windows, adaptive, in_2d_and_3d, sliding
+from opshim.impls.shapes import per_dim
 
 
 def _averages(
@@ -43,7 +37,7 @@ def _sliding_averages(
 ) -> list[Taps]:
     windows = sliding(axes, x, window, stride, padding, (1,), ceil)
     if axes == 3:
-        fits = (w.size >= n for w, n in zip(windows, for_each_axis(window, 3), strict=True))
+        fits = (w.size >= n for w, n in zip(windows, per_dim(window, 3), strict=True))
         expect(all(fits), "a volume no smaller than the window")
     return _averages(windows, *divisors)
 

@@ -1,13 +1,14 @@
 """Batch normalisation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import Argument, broadcast, target, write
-from opshim.impls.opencl.kernels._checks import accumulator, along, empty_as, expect
+from opshim.impls.opencl.kernels._checks import accumulator, empty_as, expect
 from opshim.impls.opencl.kernels._normalise import (
     NORMAL,
     Gradients,
@@ -23,6 +24,7 @@ from opshim.impls.opencl.kernels._normalise import (
 )
 from opshim.impls.opencl.kernels.reductions import Reduction
 from opshim.impls.opencl.runtime.api import aten, empty, kernel
+from opshim.impls.shapes import along
 
 _UPDATE = """
 running_mean_set(0, momentum * mean + (1 - momentum) * running_mean_get(0));
@@ -79,29 +81,14 @@ def batch_norm(
 
 
 @kernel(aten._native_batch_norm_legit.no_stats)
-def batch_norm_without_statistics(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Triple:
-    return batch_norm(x, weight, bias, None, None, training, momentum, eps)
+def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *settings: Any) -> Triple:
+    return batch_norm(x, weight, bias, None, None, *settings)
 
 
 @kernel(aten._batch_norm_with_update.default)
-def batch_norm_with_update(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor,
-    running_var: Tensor,
-    momentum: float,
-    eps: float,
-) -> tuple[Tensor, ...]:
+def batch_norm_with_update(*args: Any) -> tuple[Tensor, ...]:
     reserve = empty((0,), torch.uint8)
-    return *batch_norm(x, weight, bias, running_mean, running_var, True, momentum, eps), reserve
+    return *batch_norm(*args[:5], True, *args[5:]), reserve
 
 
 @kernel(aten.native_batch_norm_backward.default, aten.batch_norm_backward.default)

@@ -11,6 +11,7 @@ from opshim.impls.opencl.kernels._checks import expect, expect_alike
 from opshim.impls.opencl.products import windows, winograd
 from opshim.impls.opencl.products.windows import Window
 from opshim.impls.opencl.runtime.api import aten, kernel, zeros
+from opshim.impls.shapes import per_dim
 
 Sizes = Sequence[int]
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -37,7 +38,7 @@ class _Convolution:
         expect(1 <= rank <= 3 and x.dim() == weight.dim(), "a batch of 1-D to 3-D images")
         expect(x.dtype is not torch.bool, "numbers")
         stride, padding, dilation, output_padding = (
-            _per_dimension(values, rank) for values in (stride, padding, dilation, output_padding)
+            per_dim(values, rank) for values in (stride, padding, dilation, output_padding)
         )
         expect(min(*stride, *dilation, groups) > 0, "positive strides, dilations and groups")
         expect(min(*padding, *output_padding) >= 0, "no negative padding")
@@ -104,11 +105,6 @@ class _Convolution:
         return x.squeeze(2) if self._is_line else x.contiguous(memory_format=self.layout)
 
 
-def _per_dimension(values: Sizes, rank: int) -> list[int]:
-    expect(len(values) in (1, rank), f"1 or {rank} strides, paddings and dilations")
-    return list(values) * (rank // len(values))
-
-
 def _layout(*operands: Tensor) -> torch.memory_format:
     """As on the CPU, results are channels-last if an operand is."""
     last = _CHANNELS_LAST.get(operands[0].dim(), torch.contiguous_format)
@@ -139,7 +135,5 @@ def gradients(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tens
 
 
 @kernel(aten.convolution_backward.default)
-def convolution_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Sizes | None, *rest: Any
-) -> tuple[Tensor | None, ...]:
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any) -> Any:
     return gradients(grad, x, weight, *rest)

@@ -1,6 +1,7 @@
 """Binary search, and what follows from it and from sorting: buckets, counts and unique values."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,11 +73,9 @@ def searchsorted(
 
 
 @kernel(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(
-    x: Tensor | float, edges: Tensor, *, out_int32: bool = False, right: bool = False
-) -> Tensor:
+def bucketize(x: Tensor | float, edges: Tensor, **options: Any) -> Tensor:
     expect(edges.dim() == 1, "a vector of edges")
-    return searchsorted(edges, x, out_int32=out_int32, right=right)
+    return searchsorted(edges, x, **options)
 
 
 @kernel(aten.isin.Tensor_Tensor)
@@ -216,8 +215,4 @@ def unique(x: Tensor, ordered: bool = True, inverse: bool = False, counts: bool 
     return values, runs, lengths
 
 
-@kernel(aten._unique.default, replay=False)
-def unique_without_counts(
-    x: Tensor, ordered: bool = True, inverse: bool = False
-) -> tuple[Tensor, Tensor]:
-    return unique(x, ordered, inverse)[:2]
+kernel(aten._unique.default, replay=False)(lambda *args: unique(*args)[:2])

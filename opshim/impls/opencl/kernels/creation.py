@@ -1,7 +1,5 @@
 """Filling, cloning, joining, and ranges."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import Any
@@ -11,18 +9,11 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen import tensor_lists
 from opshim.impls.opencl.codegen.elementwise import elementwise, move
+from opshim.impls.opencl.kernels._checks import expect
 from opshim.impls.opencl.kernels.transfers import copy
-from opshim.impls.opencl.runtime.api import (
-    Declined,
-    aten,
-    bits_dtype,
-    empty,
-    kernel,
-    limits,
-    program,
-    scalar,
-)
+from opshim.impls.opencl.runtime.api import aten, bits_dtype, empty, kernel, limits, program, scalar
 from opshim.impls.opencl.runtime.layout import broadcast_shape
+from opshim.impls.shapes import wrap_dim
 
 _FEW_PARTS = 3
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -30,8 +21,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @kernel(aten.fill_.Scalar, aten.fill_.Tensor, any_dtype=True)
 def fill_(x: Tensor, value: Any) -> Tensor:
-    if isinstance(value, Tensor) and value.dim():
-        raise Declined("fill_ takes a tensor without dimensions")
+    expect(not isinstance(value, Tensor) or not value.dim(), "a value without dimensions")
     # Unlike other writes, a fill may go to an expanded tensor.
     distinct = x
     if 0 in x.stride() and x.numel():
@@ -56,8 +46,7 @@ def zero_(x: Tensor) -> Tensor:
 
 @kernel(aten.cat.default, any_dtype=True)
 def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
-    if not tensors or not all(t.dim() for t in tensors):
-        raise Declined("cat takes at least one tensor, and none without dimensions")
+    expect(tensors and all(t.dim() for t in tensors), "tensors with dimensions")
     if any(t.is_cpu for t in tensors):
         raise RuntimeError("Expected all tensors to be on the same device, but cat found the CPU")
     dtype = tensors[0].dtype
@@ -68,12 +57,9 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     if not parts:
         return empty((0,), dtype)
     shape = list(parts[0].shape)
-    if not -len(shape) <= dim < len(shape):
-        raise Declined("the dimension is out of range")
-    dim %= len(shape)
+    dim = wrap_dim(dim, len(shape))
     others = {(t.dim(), t.shape[:dim], t.shape[dim + 1 :]) for t in parts}
-    if len(others) > 1:
-        raise Declined("the tensors' sizes do not match")
+    expect(len(others) == 1, "sizes that match")
     shape[dim] = sum(t.shape[dim] for t in parts)
     strides = None
     order = _CHANNELS_LAST.get(len(shape))
@@ -109,8 +95,7 @@ def _join(result: Tensor, parts: list[Tensor], dim: int) -> None:
 
 def _sequence(out: Tensor, count: int, start: Any, end: Any, step: Any, halfway: int) -> Tensor:
     """Counts up from `start` until `halfway`, and from there on back from `end`."""
-    if out.dtype is torch.bool:
-        raise Declined("a range of bools")
+    expect(out.dtype is not torch.bool, "a range of numbers")
     if out.numel() != count:
         out.resize_(count)
     result = out if out.is_contiguous() else empty(out.shape, out.dtype)
@@ -127,21 +112,18 @@ def _sequence(out: Tensor, count: int, start: Any, end: Any, step: Any, halfway:
 @kernel(aten.arange.start_out)
 def arange(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
     bounds = (start, end, step)
-    if not step or not all(map(math.isfinite, bounds)) or (end - start) * step < 0:
-        raise Declined("the bounds and the step do not agree")
+    expect(step and all(map(math.isfinite, bounds)) and (end - start) * step >= 0, "a finite range")
     if out.is_floating_point():
         count = math.ceil((end - start) / step)
         return _sequence(out, count, start, end, float(step), count)
-    if any(isinstance(v, float) and not v.is_integer() for v in bounds):
-        raise Declined("an integer range with fractional bounds")
+    expect(all(not isinstance(v, float) or v.is_integer() for v in bounds), "whole bounds")
     count = len(range(int(start), int(end), int(step)))
     return _sequence(out, count, start, end, int(step), count)
 
 
 @kernel(aten.linspace.out)
 def linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Tensor:
-    if steps < 0 or isinstance(start, complex) or isinstance(end, complex):
-        raise Declined("linspace takes real bounds and a count that is not negative")
+    expect(steps >= 0 and complex not in (type(start), type(end)), "real bounds and a count")
     if not out.is_floating_point():
         start, end = int(start), int(end)
     step = (end - start) / max(steps - 1, 1)
@@ -150,8 +132,7 @@ def linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Tensor:
 
 @kernel(aten.logspace.out)
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, out: Tensor) -> Tensor:
-    if not out.is_floating_point() or not limits().fp64:
-        raise Declined("the exponents need float64, and the result must be floating-point")
+    expect(out.is_floating_point() and limits().fp64, "floats, and float64 for the exponents")
     exponents = linspace(start, end, steps, out=empty((max(steps, 0),), torch.float64))
     if out.numel() != steps:
         out.resize_(steps)
@@ -161,16 +142,16 @@ def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, out: Tenso
 @kernel(aten.eye.out, aten.eye.m_out, any_dtype=True)
 def eye(rows: int, columns: int | None = None, *, out: Tensor) -> Tensor:
     shape = (rows, rows if columns is None else columns)
-    if min(shape) < 0:
-        raise Declined("a negative size")
+    expect(min(shape) >= 0, "no negative size")
     fill_(zero_(out.resize_(shape)).diagonal(), 1)
     return out
 
 
 @kernel(aten.complex.default)
 def make_complex(real: Tensor, imaginary: Tensor) -> Tensor:
-    if real.dtype != imaginary.dtype or real.dtype not in (torch.float32, torch.float64):
-        raise Declined("the parts must both be float32 or float64")
+    expect(
+        real.dtype == imaginary.dtype in (torch.float32, torch.float64), "parts of one precision"
+    )
     result = empty(broadcast_shape([real, imaginary]), real.dtype.to_complex())
     for place, part in zip(torch.view_as_real(result).unbind(-1), (real, imaginary), strict=True):
         copy(place, part)
@@ -179,6 +160,5 @@ def make_complex(real: Tensor, imaginary: Tensor) -> Tensor:
 
 @kernel(aten.polar.default)
 def polar(length: Tensor, angle: Tensor) -> Tensor:
-    if length.dtype != angle.dtype:
-        raise Declined("the length and the angle must have one dtype")
+    expect(length.dtype == angle.dtype, "a length and an angle of one dtype")
     return make_complex(length * angle.cos(), length * angle.sin())

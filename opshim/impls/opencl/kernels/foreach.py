@@ -3,8 +3,7 @@
 Lists that are not alike are left to torch's loop over the single ops.
 """
 
-from __future__ import annotations
-
+import itertools
 import math
 import string
 from collections.abc import Callable, Sequence
@@ -97,7 +96,8 @@ def _kernel_for(op: Op, name: str) -> Callable[..., Any]:
     apply = _applier(expression, bool(schema.written), *letters)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        given = [*args, *[kwargs.get(a.name, a.default) for a in arguments[len(args) :]]]
+        named = schema.given(args, kwargs)
+        given = [named.get(a.name, a.default) for a in arguments]
         first, columns, results = given[0], [given[i] for i in numbers], None
         if _fits(first) and all(_are_real(column, len(first)) for column in columns):
             values = (
@@ -147,9 +147,7 @@ def norms(tensors: list[Tensor], ord: Any = 2, dtype: torch.dtype | None = None)
         return cpu_kernel(aten._foreach_norm.Scalar)(tensors, ord, dtype)
     term, join, last = _NORMS[ord]
     dtype = tensors[0].dtype
-    ends = [0]
-    for tensor in tensors:
-        ends.append(ends[-1] + tensor_lists.chunks_of(tensor))
+    ends = list(itertools.accumulate(map(tensor_lists.chunks_of, tensors), initial=0))
     partial = empty((ends[-1],), torch.promote_types(dtype, torch.float32))
     job = Job(
         body=f"{{ C a = total, b = {term}; total = {join}; }}",

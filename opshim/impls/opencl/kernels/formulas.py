@@ -1,7 +1,5 @@
 """Turns one C expression into the kernels of all of an op's overloads, in-place and `out=` too."""
 
-from __future__ import annotations
-
 import re
 import string
 import warnings

@@ -6,17 +6,15 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.kernels._checks import (
-    along,
     at_least_1d,
     expect,
     expect_alike,
     expect_floats,
     expect_indices,
-    resized,
-    wrap_dim,
 )
 from opshim.impls.opencl.kernels._gather import Lines, filled, gather, scatter
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, zeros
+from opshim.impls.shapes import along, resized, wrap_dim
 
 
 def expect_within(inner: Sequence[int], outer: Sequence[int], but: int | None = None) -> None:

@@ -1,9 +1,7 @@
 """`grid_sample`. One kernel lists the pixels and weights for each grid point; the rest are sums."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +11,8 @@ from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import coordinate, source, write
 from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_floats
 from opshim.impls.opencl.kernels._gather import Lines, scatter
-from opshim.impls.opencl.runtime.api import aten, empty, kernel, zeros
+from opshim.impls.opencl.kernels._windows import in_2d_and_3d
+from opshim.impls.opencl.runtime.api import empty, zeros
 from opshim.impls.opencl.runtime.programs import read_sources
 
 # Pixels along each axis, by torch's number for the mode: linear, nearest, cubic.
@@ -85,26 +84,18 @@ def _weighted_sum(
     )
 
 
-def grid_sample(
-    axes: int, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
-) -> Tensor:
-    taps = _taps(axes, x, grid, mode, padding, corners)
+@in_2d_and_3d("grid_sampler_{}d")
+def grid_sample(axes: int, x: Tensor, grid: Tensor, *settings: Any) -> Tensor:
+    taps = _taps(axes, x, grid, *settings)
     out = empty((*x.shape[:2], *grid.shape[1:-1]), x.dtype)
     _weighted_sum(out.flatten(2).unsqueeze(3), x, taps.places, [3], weight=taps.weights)
     return out
 
 
-def grid_sample_backward(
-    axes: int,
-    grad: Tensor,
-    x: Tensor,
-    grid: Tensor,
-    mode: int,
-    padding: int,
-    corners: bool,
-    mask: Sequence[bool],
-) -> tuple[Tensor | None, Tensor]:
-    taps = _taps(axes, x, grid, mode, padding, corners)
+@in_2d_and_3d("grid_sampler_{}d_backward")
+def grid_sample_backward(axes: int, grad: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> Any:
+    *settings, mask = rest
+    taps = _taps(axes, x, grid, *settings)
     expect(grad.shape == (*x.shape[:2], *grid.shape[1:-1]), "a gradient of the output's shape")
     grad, of_grid = grad.flatten(2).unsqueeze(3), empty(grid.shape, grid.dtype)
     columns = of_grid.view(*taps.places.shape[:3], 1, axes).unbind(-1)
@@ -117,9 +108,3 @@ def grid_sample_backward(
     shares = (grad * taps.weights).flatten(2)
     scatter("grid_sample", Lines.along(totals, 2), 2, taps.places.flatten(2), shares, "sum", area)
     return totals.view(x.shape).to(x.dtype), of_grid
-
-
-kernel(aten.grid_sampler_2d.default)(partial(grid_sample, 2))
-kernel(aten.grid_sampler_3d.default)(partial(grid_sample, 3))
-kernel(aten.grid_sampler_2d_backward.default)(partial(grid_sample_backward, 2))
-kernel(aten.grid_sampler_3d_backward.default)(partial(grid_sample_backward, 3))

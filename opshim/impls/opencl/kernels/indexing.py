@@ -13,6 +13,7 @@ from opshim.impls.opencl.kernels._checks import expect, expect_alike, expect_ind
 from opshim.impls.opencl.kernels._gather import Lines, gather, scatter
 from opshim.impls.opencl.kernels.masks import nonzero
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, to_device
+from opshim.impls.shapes import broadcasts
 
 Indices = Sequence[Tensor | None]
 
@@ -97,9 +98,7 @@ def index_put_(
         trailing = [1] * (x.dim() - mask.dim())
         return x.masked_fill_(to_device(mask).view(*mask.shape, *trailing), values)
     selection = _Selection("index_put", x, indices)
-    sizes = zip(values.shape[::-1], selection.shape[::-1], strict=False)
-    fits = values.dim() <= len(selection.shape) and all(n in (1, full) for n, full in sizes)
-    expect(fits, "values that broadcast to the indexed shape")
+    expect(broadcasts(values.shape, selection.shape), "values that broadcast to the indexed shape")
     values = values.expand(selection.shape).reshape(selection.flat)
     combine = "sum" if accumulate else "set"
     scatter("index_put", selection.lines, selection.dim, selection.keys, values, combine)

@@ -1,5 +1,6 @@
 """Losses that pick a class by its index. Cross-entropy is log-softmax and then one of these."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,8 +51,9 @@ def _labels(x: Tensor, target: Tensor) -> tuple[int, Tensor]:
 
 
 def _nll_loss(
-    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+    ranks: Any, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> tuple[Tensor, Tensor]:
+    expect(x.dim() in ranks, "a vector, a matrix or a batch of images, as the op says")
     dim, labels = _labels(x, target)
     operands: dict[str, Argument] = {
         "label": labels,
@@ -86,16 +88,8 @@ def _nll_loss(
     return out, total
 
 
-@kernel(aten.nll_loss_forward.default)
-def nll_loss(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    expect(x.dim() in (1, 2), "a vector or a matrix")
-    return _nll_loss(x, *args)
-
-
-@kernel(aten.nll_loss2d_forward.default)
-def nll_loss2d(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    expect(x.dim() == 4, "a batch of images")
-    return _nll_loss(x, *args)
+kernel(aten.nll_loss_forward.default)(partial(_nll_loss, (1, 2)))
+kernel(aten.nll_loss2d_forward.default)(partial(_nll_loss, (4,)))
 
 
 @kernel(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)

@@ -3,8 +3,6 @@
 The ops have CPU kernels too, to be verified against and to fall back to.
 """
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -1,6 +1,6 @@
 """Matrix, matrix-vector and dot products."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from opshim.impls.opencl.kernels._checks import expect, expect_alike
 from opshim.impls.opencl.products.matrices import multiply
 from opshim.impls.opencl.runtime.api import aten, empty, kernel
 from opshim.impls.opencl.runtime.layout import check_writable, may_overlap
+from opshim.impls.shapes import broadcasts
 
 
 def _product(
@@ -30,7 +31,7 @@ def _product(
     expect((*left.shape[:-2], left.shape[-1]) == right.shape[:-1], "shapes that can be multiplied")
     whole = (*left.shape[:-1], right.shape[-1])
     if bias is not None:
-        expect(_broadcasts(bias.shape, shape), "a bias that broadcasts to the product")
+        expect(broadcasts(bias.shape, shape), "a bias that broadcasts to the product")
         bias = bias.unsqueeze(-1) if b.dim() == 1 else bias
     if not a.is_floating_point():
         expect(all(isinstance(factor, int) for factor in (alpha, beta)), "integer factors")
@@ -48,44 +49,17 @@ def _product(
     return (out if out.shape == shape else out.resize_(shape)).copy_(result)
 
 
-def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
+def _biased(ranks: tuple[int, int], bias: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    return _product(a, b, ranks, bias, **options)
 
 
-@kernel(aten.mm.default, aten.mm.out)
-def mm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
-    return _product(a, b, (2, 2), out=out)
-
-
-@kernel(aten.bmm.default, aten.bmm.out)
-def bmm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
-    return _product(a, b, (3, 3), out=out)
-
-
-@kernel(aten.mv.default)
-def mv(a: Tensor, b: Tensor) -> Tensor:
-    return _product(a, b, (2, 1))
-
-
-@kernel(aten.dot.default, aten.vdot.default)
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    return _product(a, b, (1, 1))
-
-
-@kernel(aten.addmm.default, aten.addmm.out)
-def addmm(bias: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
-    return _product(a, b, (2, 2), bias, **options)
-
-
-@kernel(aten.baddbmm.default, aten.baddbmm.out)
-def baddbmm(bias: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
-    return _product(a, b, (3, 3), bias, **options)
-
-
-@kernel(aten.addmv.default)
-def addmv(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    return _product(a, b, (2, 1), bias, beta, alpha)
+kernel(aten.mm.default, aten.mm.out)(partial(_product, ranks=(2, 2)))
+kernel(aten.bmm.default, aten.bmm.out)(partial(_product, ranks=(3, 3)))
+kernel(aten.mv.default)(partial(_product, ranks=(2, 1)))
+kernel(aten.dot.default, aten.vdot.default)(partial(_product, ranks=(1, 1)))
+kernel(aten.addmm.default, aten.addmm.out)(partial(_biased, (2, 2)))
+kernel(aten.baddbmm.default, aten.baddbmm.out)(partial(_biased, (3, 3)))
+kernel(aten.addmv.default)(partial(_biased, (2, 1)))
 
 
 @kernel(aten.addbmm.default)

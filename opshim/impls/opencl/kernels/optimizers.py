@@ -1,7 +1,5 @@
 """Fused optimizer steps and gradient scaling: one pass over the parameters, and no wait."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

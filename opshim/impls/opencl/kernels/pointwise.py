@@ -1,13 +1,13 @@
 """Arithmetic, comparisons and mathematical functions: a formula for floats, integers and bools."""
 
-from __future__ import annotations
-
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim.impls.opencl.codegen.elementwise import elementwise
+from opshim.impls.opencl.kernels._checks import expect
 from opshim.impls.opencl.kernels.formulas import FORMULAS, Formula, define, fit
 from opshim.impls.opencl.runtime.api import Declined, aten, empty, kernel
 from opshim.impls.opencl.runtime.layout import broadcast_shape
@@ -38,8 +38,7 @@ def _no_booleans(expression: str) -> Any:
 
 
 def _add(a: Any, b: Any, alpha: Any) -> str:
-    if isinstance(alpha, bool):
-        raise Declined("alpha is a bool, but the tensors are not")
+    expect(not isinstance(alpha, bool), "an alpha that is no bool")
     return "a + c * b"
 
 
@@ -70,8 +69,7 @@ _everywhere("heaviside", "a == 0 ? b : a > 0")
 
 
 def _full_precision(tensor: Tensor, expression: str) -> str:
-    if tensor.element_size() < 4:
-        raise Declined("the op depends on the precision of the storage")
+    expect(tensor.element_size() >= 4, "storage of full precision")
     return expression
 
 
@@ -85,8 +83,7 @@ define("round", _round_to, only="decimals.*")
 
 @kernel(aten.div.Tensor_mode, aten.div.out_mode)
 def divide_and_round(a: Any, b: Any, *, rounding_mode: str | None, out: Any = None) -> Tensor:
-    if rounding_mode not in _ROUNDING:
-        raise Declined(f"unknown rounding mode {rounding_mode!r}")
+    expect(rounding_mode in _ROUNDING, "a known rounding mode")
     if out is not None:
         fit(out, [v for v in (a, b) if isinstance(v, Tensor)])
     return _ROUNDING[rounding_mode].apply({"a": a, "b": b}, "ab", out)
@@ -186,8 +183,7 @@ define("fmin", "fmin(a, b)", "min(a, b)", "min(a, b)")
 
 
 def _clamp(a: Tensor, low: Any, high: Any) -> str:
-    if low is None and high is None:
-        raise Declined("clamp needs a bound")
+    expect(low is not None or high is not None, "a bound")
     raised = "a" if low is None else "maximum(a, b)"
     return raised if high is None else f"minimum({raised}, c)"
 
@@ -196,33 +192,25 @@ _numeric("clamp", _clamp, promoted="abc", blind=True)
 
 
 def _where(condition: Tensor, a: Tensor, b: Tensor) -> str:
-    if condition.dtype not in (torch.bool, torch.uint8):
-        raise Declined("the condition is not a bool tensor")
+    expect(condition.dtype in (torch.bool, torch.uint8), "a condition of bools")
     return "a != 0 ? b : c"
 
 
 _everywhere("where", _where, promoted="bc", only="self.*")
 
 
-def _masked_fill(x: Tensor, mask: Tensor, value: Any, out: Tensor | None) -> Tensor:
+def _masked_fill(in_place: bool, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     if mask.dtype is not torch.bool or (isinstance(value, Tensor) and value.dim()):
         raise Declined("masked_fill takes a bool mask and one value")
     if not isinstance(value, Tensor):
         value = torch.full((), value, dtype=x.dtype, device="cpu")  # refuses what overflows
-    if out is None:
-        out = empty(broadcast_shape([x, mask]), x.dtype)
+    out = x if in_place else empty(broadcast_shape([x, mask]), x.dtype)
     inputs = {"a": mask, "b": value, "c": x}
     return elementwise("a != 0 ? b : c", inputs, compute=x.dtype, out=out)
 
 
-@kernel(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return _masked_fill(x, mask, value, None)
-
-
-@kernel(aten.masked_fill_.Scalar, aten.masked_fill_.Tensor)
-def masked_fill_(x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return _masked_fill(x, mask, value, x)
+kernel(aten.masked_fill.Scalar, aten.masked_fill.Tensor)(partial(_masked_fill, False))
+kernel(aten.masked_fill_.Scalar, aten.masked_fill_.Tensor)(partial(_masked_fill, True))
 
 
 @kernel(aten.nan_to_num.default)

@@ -4,12 +4,9 @@ Each call draws a 128-bit seed from a CPU generator: the one given, or the defau
 saving and restoring a generator's state all work as they do on the CPU.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +30,7 @@ from opshim.impls.opencl.runtime.layout import broadcast_shape, check_writable
 from opshim.impls.opencl.runtime.recording import Varying
 from opshim.impls.opencl.runtime.replay import replayed
 
+_random = functools.partial(kernel, replay=False)
 _CPU = torch.device("cpu")
 _INT64 = torch.iinfo(torch.int64)
 _UNIT, _OPEN_UNIT = "unit(bits.xy)", "open_unit(bits.xy)"
@@ -67,10 +65,6 @@ def _launch(
 def _fill(out: Tensor, generator: Any, draw: str, *reals: float) -> Tensor:
     _launch(out, None, draw, _seed(generator), reals, 0, 0)
     return out
-
-
-def _random(*ops: Any) -> Callable[..., Any]:
-    return kernel(*ops, replay=False)
 
 
 def _floats(x: Tensor) -> Tensor:

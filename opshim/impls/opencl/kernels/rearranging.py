@@ -7,8 +7,9 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import across, coordinate, ramp, source, write
-from opshim.impls.opencl.kernels._checks import accumulator, expect, resized, wrap_dim
+from opshim.impls.opencl.kernels._checks import accumulator, expect
 from opshim.impls.opencl.runtime.api import aten, empty, empty_like, kernel
+from opshim.impls.shapes import resized, wrap_dim
 
 
 @kernel(aten.flip.default)

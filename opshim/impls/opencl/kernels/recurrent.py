@@ -1,7 +1,5 @@
 """The fused LSTM and GRU cells, which torch calls on every accelerator."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch import Tensor

@@ -15,9 +15,9 @@ from opshim.impls.opencl.kernels._checks import (
     expect,
     expect_alike,
     expect_floats,
-    wrap_dim,
 )
 from opshim.impls.opencl.runtime.api import aten, empty, kernel
+from opshim.impls.shapes import wrap_dim
 
 Dims = int | Sequence[int] | None
 

@@ -7,16 +7,11 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import coordinate, write
-from opshim.impls.opencl.kernels._checks import (
-    accumulator,
-    converted,
-    expect,
-    expect_floats,
-    wrap_dim,
-)
+from opshim.impls.opencl.kernels._checks import accumulator, converted, expect, expect_floats
 from opshim.impls.opencl.kernels._scan import SUM, Monoid, scan
 from opshim.impls.opencl.kernels.reductions import total_dtype
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, limits
+from opshim.impls.shapes import wrap_dim
 
 _PRODUCT = Monoid("1", "total * value")
 _MAXIMUM = Monoid("ACC_LOWEST", "IS_NAN(value) || value >= total ? value : total")

@@ -8,18 +8,11 @@ import torch
 from torch import Tensor
 
 from opshim._torch.ops import Op
-from opshim.impls.opencl.kernels._checks import (
-    along,
-    at_least_1d,
-    expect,
-    expect_alike,
-    expect_indices,
-    resized,
-    wrap_dim,
-)
+from opshim.impls.opencl.kernels._checks import at_least_1d, expect, expect_alike, expect_indices
 from opshim.impls.opencl.kernels._gather import Lines, filled, scatter
 from opshim.impls.opencl.kernels.gathering import expect_within
 from opshim.impls.opencl.runtime.api import aten, kernel, zeros
+from opshim.impls.shapes import along, resized, wrap_dim
 
 Function = Callable[..., Tensor]
 

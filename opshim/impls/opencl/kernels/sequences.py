@@ -4,8 +4,6 @@ On an accelerator torch multiplies each step's input by the weights on its own. 
 the whole sequence is several times faster, and halves the launches, both ways.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import across, source, write
-from opshim.impls.opencl.kernels._checks import at_least_1d, expect, resized, wrap_dim
+from opshim.impls.opencl.kernels._checks import at_least_1d, expect
 from opshim.impls.opencl.kernels._sort import merge_sort
 from opshim.impls.opencl.kernels.reductions import Reduction
 from opshim.impls.opencl.runtime.api import aten, empty, kernel
+from opshim.impls.shapes import resized, wrap_dim
 
 Pair = tuple[Tensor, Tensor]
 

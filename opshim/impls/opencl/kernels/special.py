@@ -1,7 +1,5 @@
 """Special functions, which probability distributions and their gradients use."""
 
-from __future__ import annotations
-
 import math
 
 import torch

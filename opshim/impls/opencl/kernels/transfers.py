@@ -1,7 +1,5 @@
 """`copy_` in all its forms: to the device, from it, and within it, with any strides and dtypes."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

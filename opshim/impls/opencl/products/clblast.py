@@ -1,7 +1,5 @@
 """CLBlast's matrix product, used where the library is installed and faster than our own."""
 
-from __future__ import annotations
-
 import ctypes
 import ctypes.util
 import functools

@@ -1,7 +1,5 @@
 """A sum of products, and the launch of one schedule for it. contraction.cl is the other half."""
 
-from __future__ import annotations
-
 import enum
 import struct
 from collections.abc import Callable

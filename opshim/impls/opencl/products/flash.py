@@ -1,7 +1,5 @@
 """Attention in one kernel for each direction (flash.cl), for float32 on a GPU."""
 
-from __future__ import annotations
-
 import struct
 
 import torch

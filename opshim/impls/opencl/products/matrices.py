@@ -1,7 +1,5 @@
 """Products of strided matrices."""
 
-from __future__ import annotations
-
 import struct
 
 from torch import Tensor

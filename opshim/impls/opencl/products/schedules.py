@@ -1,7 +1,5 @@
 """The schedules that could serve a contraction, the likeliest first. tuning.py times a few."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

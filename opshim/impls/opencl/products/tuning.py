@@ -1,7 +1,5 @@
 """Runs a contraction with the schedule that is fastest on this device, which is kept on disk."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

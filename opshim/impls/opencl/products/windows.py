@@ -3,8 +3,6 @@
 Tensors here are contiguous, with two or three spatial dimensions.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import struct

@@ -1,7 +1,5 @@
 """3x3 convolutions of stride 1 and their gradients, by Winograd's method (winograd.cl)."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Iterator, Sequence

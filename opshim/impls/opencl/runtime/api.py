@@ -1,5 +1,6 @@
 """Everything that a kernel needs of the runtime. docs/opencl.md explains how to write one."""
 
+# ruff: noqa: F401
 import torch
 
 from opshim._base.errors import Declined
@@ -7,50 +8,11 @@ from opshim.impls.opencl.runtime.compiler import cache_directory
 from opshim.impls.opencl.runtime.context import current, no_replay
 from opshim.impls.opencl.runtime.dtypes import bits_dtype, scalar
 from opshim.impls.opencl.runtime.layout import empty_like
-from opshim.impls.opencl.runtime.memory import (
-    aligned,
-    buffer_of,
-    constant,
-    empty,
-    on_host,
-    to_device,
-    zeros,
-)
+from opshim.impls.opencl.runtime.memory import aligned, buffer_of, constant, empty, to_device, zeros
 from opshim.impls.opencl.runtime.platforms import Limits
-from opshim.impls.opencl.runtime.programs import (
-    Program,
-    index_errors,
-    program,
-    source_program,
-)
+from opshim.impls.opencl.runtime.programs import Program, index_errors, program, source_program
 from opshim.impls.opencl.runtime.registry import composite, kernel
 from opshim.impls.opencl.runtime.replay import forget_plans
-
-__all__ = [
-    "Declined",
-    "Program",
-    "aligned",
-    "aten",
-    "bits_dtype",
-    "buffer_of",
-    "cache_directory",
-    "composite",
-    "constant",
-    "current",
-    "empty",
-    "empty_like",
-    "forget_plans",
-    "index_errors",
-    "kernel",
-    "limits",
-    "no_replay",
-    "on_host",
-    "program",
-    "scalar",
-    "source_program",
-    "to_device",
-    "zeros",
-]
 
 aten = torch.ops.aten
 

@@ -1,7 +1,5 @@
 """Builds OpenCL programs, and keeps their binaries on disk."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import tempfile

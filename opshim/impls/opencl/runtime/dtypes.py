@@ -1,7 +1,5 @@
 """How each torch dtype is stored and computed in OpenCL C."""
 
-from __future__ import annotations
-
 import math
 import struct
 from typing import Any, NamedTuple

@@ -1,14 +1,12 @@
 """Shapes and strides: broadcasting, the order of dimensions, and overlap."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim._torch.strides import is_dense, span
+from opshim._torch.strides import byte_range, is_dense
 from opshim.impls.opencl.runtime.memory import MAX_RANK, block_of, empty
 
 
@@ -72,8 +70,7 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     if not a.numel() or not b.numel() or block_of(a).memory != block_of(b).memory:
         return False
-    start_a, start_b = (t.storage_offset() * t.element_size() for t in (a, b))
-    end_a, end_b = start_a + span(a) * a.element_size(), start_b + span(b) * b.element_size()
+    (start_a, end_a), (start_b, end_b) = byte_range(a), byte_range(b)
     return start_a < end_b and start_b < end_a
 
 

@@ -1,7 +1,5 @@
 """Tensors in OpenCL memory: making them, and finding their buffers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,10 +36,6 @@ def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | Non
 
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return empty(shape, dtype).zero_()
-
-
-def on_host(tensor: Tensor) -> bool:
-    return tensor.is_cpu
 
 
 def block_of(tensor: Tensor) -> Block:

@@ -1,7 +1,5 @@
 """Which ops have an OpenCL kernel. Each module in kernels/ registers its own with `@kernel`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

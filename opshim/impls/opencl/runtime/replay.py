@@ -5,8 +5,6 @@ metadata needs none of its Python, nor that of the torch ops it called: only new
 same launches.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
