@@ -42,26 +42,17 @@ def integer_abs(input: Tensor) -> Tensor:
 
 
 @decomposes("lstm.input", differentiable=True)
-def lstm_by_layers(
-    input: Tensor,
-    hx: list[Tensor],
-    params: list[Tensor],
-    has_biases: bool,
-    num_layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+def lstm_by_layers(input: Tensor, hx: Any, params: Any, *settings: Any) -> tuple[Tensor, ...]:
     """Torch's own LSTM for each layer, with the dropout between them left to the plain op."""
+    has_biases, num_layers, dropout, train, *layout = settings
     whole: Any = composite_kernel(aten.lstm.input)
-    count, options = len(params) // num_layers, (train, bidirectional, batch_first)
+    count = len(params) // num_layers
     states = []
     for layer, state in enumerate(zip(*(each.chunk(num_layers) for each in hx), strict=True)):
         if layer:
             input = torch.dropout(input, dropout, train)
         weights = params[layer * count : (layer + 1) * count]
-        input, *last = whole(input, state, weights, has_biases, 1, 0.0, *options)
+        input, *last = whole(input, state, weights, has_biases, 1, 0.0, train, *layout)
         states.append(last)
     hidden, cell = zip(*states, strict=True)
     return input, torch.cat(hidden), torch.cat(cell)

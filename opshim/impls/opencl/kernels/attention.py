@@ -85,11 +85,11 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    dropout_p: float,
-    causal: bool,
-    mask: Tensor | None,
-    scale: float | None,
+    dropout_p: float = 0.0,
+    causal: bool = False,
+    **options: Any,
 ) -> Attention:
+    mask, scale = options.get("attn_mask"), options.get("scale")
     expect(_fits(query, key, value, mask), "matching batches of heads, and a mask that fits them")
     expect(not dropout_p, "no dropout")
     dtype = accumulator(query.dtype)
@@ -112,36 +112,16 @@ def _fastest(name: str, call: Attention, run: Callable[[Attention], Tensors]) ->
 
 
 @kernel(_FUSED)
-def fused(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    call = _attention(query, key, value, dropout_p, is_causal, attn_mask, scale)
+def fused(query: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    call = _attention(query, *args, **options)
     out, logsumexp = _fastest("attention", call, Attention.forward)
     return out.to(query.dtype), logsumexp
 
 
 @kernel(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
-def fused_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    logsumexp: Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, ...]:
-    call = _attention(query, key, value, dropout_p, is_causal, attn_mask, scale)
+def fused_backward(grad: Tensor, *args: Any, **options: Any) -> tuple[Tensor, ...]:
+    query, key, value, out, logsumexp, *settings = args
+    call = _attention(query, key, value, *settings, **options)
     expect_floats(query, grad, out)
     expect(grad.shape == out.shape == query.shape, "an output and gradient of the query's shape")
     expect(logsumexp.shape == query.shape[:3], "a logsumexp for each query")

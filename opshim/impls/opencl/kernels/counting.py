@@ -24,14 +24,26 @@ from opshim.impls.opencl.runtime.api import aten, empty, kernel, zeros
 Triple = tuple[Tensor, Tensor, Tensor]
 
 
-def _search(passes: str) -> str:
-    """C that counts into `low` the leading edges for which `passes` holds."""
-    return f"""int low = 0;
-    for (int high = count; low < high;) {{
-        const int middle = low + (high - low) / 2;
-        const T_edges_C edge = edges_get(middle * stride);
-        if ({passes}) low = middle + 1; else high = middle;
-    }}"""
+def _search(out: Tensor, edges: Tensor, passes: str, result: str = "low", **more: Any) -> Tensor:
+    """Sets `out` to `result`, in which `low` counts the leading edges for which `passes` holds."""
+    last = edges.dim() - 1
+    each(
+        out.shape,
+        f"""int low = 0;
+        for (int high = count; low < high;) {{
+            const int middle = low + (high - low) / 2;
+            const T_edges_C edge = edges_get(middle * stride);
+            if ({passes}) low = middle + 1; else high = middle;
+        }}
+        out = {result};""",
+        vectorize=False,
+        out=write(out),
+        edges=source(edges, across(edges, last) if last else ()),
+        stride=edges.stride(last),
+        count=edges.shape[last],
+        more=more,
+    )
+    return out
 
 
 @kernel(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
@@ -57,19 +69,9 @@ def searchsorted(
         expect(sorter.shape == edges.shape and sorter.dtype == torch.int64, "an order of the edges")
         edges = gather("searchsorted", empty(edges.shape, dtype), Lines.along(edges, last), sorter)
     out = empty(x.shape, torch.int32 if out_int32 else torch.int64)
-    each(
-        x.shape,
-        # The comparisons are negated so that NaN goes last, as on the CPU.
-        _search("right ? !(edge > x) : !(edge >= x)") + "out = low;",
-        vectorize=False,
-        out=write(out),
-        x=x,
-        edges=source(edges, across(edges, last) if last else ()),
-        stride=edges.stride(last),
-        count=edges.shape[last],
-        right=right or side == "right",
-    )
-    return out
+    # The comparisons are negated so that NaN goes last, as on the CPU.
+    passes = "right ? !(edge > x) : !(edge >= x)"
+    return _search(out, edges, passes, x=x, right=right or side == "right")
 
 
 @kernel(aten.bucketize.Tensor, aten.bucketize.Scalar)
@@ -85,19 +87,10 @@ def isin(
     expect(torch.bool not in (x.dtype, members.dtype), "numbers")
     dtype = torch.result_type(x, members)
     edges, _ = merge_sort(members.to(dtype).reshape(-1), 0)
-    out = empty(x.shape, torch.bool)
-    each(
-        x.shape,
-        _search("edge < x") + "out = (low < count && edges_get(low) == x) != invert;",
-        vectorize=False,
-        out=write(out),
-        x=x.to(dtype),
-        edges=source(edges),
-        stride=1,
-        count=edges.numel(),
-        invert=invert,
+    found = "(low < count && edges_get(low * stride) == x) != invert"
+    return _search(
+        empty(x.shape, torch.bool), edges, "edge < x", found, x=x.to(dtype), invert=invert
     )
-    return out
 
 
 @kernel(aten.repeat_interleave.Tensor)
@@ -116,18 +109,7 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
         total=ends[-1],
         size=size,
     )
-    out = empty((size,), repeats.dtype)
-    each(
-        out.shape,
-        _search("edge <= x") + "out = low;",
-        vectorize=False,
-        out=write(out),
-        x=coordinate(0, 1),
-        edges=source(ends),
-        stride=1,
-        count=ends.numel(),
-    )
-    return out
+    return _search(empty((size,), repeats.dtype), ends, "edge <= x", x=coordinate(0, 1))
 
 
 def positions(count: int) -> Tensor:

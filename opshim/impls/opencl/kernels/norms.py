@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -126,14 +127,8 @@ def rms_norm(
     return out, rstd
 
 
-def rms_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    normalized: Sequence[int],
-    rstd: Tensor,
-    weight: Tensor | None,
-    mask: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None]:
+def rms_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, Tensor | None]:
+    normalized, rstd, weight, mask = rest
     wanted = (mask[0], mask[1] and weight is not None, False)
     return layer_norm_backward(grad, x, normalized, None, rstd, weight, None, wanted)[:2]
 

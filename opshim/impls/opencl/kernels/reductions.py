@@ -212,18 +212,6 @@ def count_nonzero(x: Tensor, dim: Sequence[int]) -> Tensor:
     return Reduction(x, dim, False).value(sums(total="x != 0"), "total", torch.int64)
 
 
-def _moments(rows: Reduction, dtype: torch.dtype, correction: float, root: bool) -> list[Tensor]:
-    """The variance (or its root) and the mean."""
-    return rows.run(
-        [MOMENTS],
-        "out = root ? sqrt(spread / divisor) : spread / divisor; mean = seen ? centre : NAN;",
-        {"out": dtype, "mean": dtype},
-        accumulator(dtype),
-        divisor=float(max(rows.count - correction, 0)),
-        root=root,
-    )
-
-
 def _spread(
     root: bool,
     with_mean: bool,
@@ -235,7 +223,14 @@ def _spread(
 ) -> Tensor | tuple[Tensor, Tensor]:
     expect_floats(x)
     rows = Reduction(x, dim, keepdim)
-    spread, centre = _moments(rows, x.dtype, 1 if correction is None else correction, root)
+    spread, centre = rows.run(
+        [MOMENTS],
+        "out = root ? sqrt(spread / divisor) : spread / divisor; mean = seen ? centre : NAN;",
+        {"out": x.dtype, "mean": x.dtype},
+        accumulator(x.dtype),
+        divisor=float(max(rows.count - (1 if correction is None else correction), 0)),
+        root=root,
+    )
     return (spread, centre) if with_mean else spread
 
 

@@ -52,11 +52,13 @@ def _normalise(x: Tensor, dim: int, dtype: torch.dtype, result: str, *passes: Pa
     return out
 
 
-@kernel(aten._softmax.default)
-def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _softmax(scale: str, result: str, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     dtype = torch.float32 if half_to_float else x.dtype
-    passes = _passes(x, dim, "const C scale = 1 / total;")
-    return _normalise(x, dim, dtype, "exp(x - peak) * scale", *passes)
+    return _normalise(x, dim, dtype, result, *_passes(x, dim, f"const C scale = {scale};"))
+
+
+kernel(aten._softmax.default)(partial(_softmax, "1 / total", "exp(x - peak) * scale"))
+kernel(aten._log_softmax.default)(partial(_softmax, "log(total)", "x - peak - scale"))
 
 
 @kernel(*family("_safe_softmax"))  # torch 2.4 has none
@@ -66,13 +68,6 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tenso
     peak = _PEAK._replace(then="const C shift = peak == -INFINITY ? 0 : peak;")
     total = sums("const C scale = total == 0 ? 0 : 1 / total;", total="exp(x - shift)")
     return _normalise(x, dim, x.dtype, "exp(x - shift) * scale", peak, total)
-
-
-@kernel(aten._log_softmax.default)
-def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    dtype = torch.float32 if half_to_float else x.dtype
-    passes = _passes(x, dim, "const C scale = log(total);")
-    return _normalise(x, dim, dtype, "x - peak - scale", *passes)
 
 
 def _backward(

@@ -12,9 +12,9 @@ from opshim.impls.opencl.products.matrices import multiply
 from opshim.impls.opencl.products.schedules import scratch_elements
 from opshim.impls.opencl.products.windows import Window
 from opshim.impls.opencl.runtime.api import aligned, empty, limits, program
-from opshim.impls.opencl.runtime.programs import Program
 
 _SHAPE = struct.Struct("12i")
+_SOURCE = "products/winograd.cl"
 _POINTS = 36
 # With fewer channels or tiles, the transforms cost more than the multiplications they save.
 _FEWEST_CHANNELS = 32
@@ -59,7 +59,9 @@ def backward_weight(image: Tensor, grad: Tensor, window: Window, size: Sequence[
         del left, right
     out = empty((grad.shape[1], image.shape[1], *size), torch.float32)
     shape, _ = _shape(image, grad, window.padding)
-    _program().each("filter_of_tiles", out.shape[0] * out.shape[1], sums, image, grad, out, shape)
+    program(_SOURCE).each(
+        "filter_of_tiles", out.shape[0] * out.shape[1], sums, image, grad, out, shape
+    )
     return out
 
 
@@ -71,7 +73,7 @@ def _convolve(
     size: Sequence[int],
     turned: bool,
 ) -> Tensor:
-    built, count = _program(), weight.shape[0] * weight.shape[1]
+    built, count = program(_SOURCE), weight.shape[0] * weight.shape[1]
     filters = empty((_POINTS, *weight.shape[:2]), torch.float32)
     built.each("filter_tiles", count, weight, filters, count, turned)
     if turned:
@@ -88,13 +90,9 @@ def _convolve(
     return out
 
 
-def _program() -> Program:
-    return program("products/winograd.cl")
-
-
 def _tiles(kernel: str, x: Tensor, shape: bytes, pitch: int) -> Tensor:
     tiles = empty((_POINTS, x.shape[1], pitch), torch.float32)
-    _program().each(kernel, x.shape[1] * pitch, x, tiles, shape)
+    program(_SOURCE).each(kernel, x.shape[1] * pitch, x, tiles, shape)
     return tiles
 
 
