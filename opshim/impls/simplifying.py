@@ -21,8 +21,9 @@ from opshim._torch.arguments import (
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.impls import repairs, variants
-from opshim.impls.decompositions.common import need, reduced_dims, wrap
+from opshim.impls.decompositions.common import need, reduced_dims
 from opshim.impls.host import cpu_kernels
+from opshim.impls.shapes import wrap_dim
 
 Function = Callable[..., Any]
 
@@ -144,7 +145,7 @@ def _along_a_dim(op: Op, given: dict[str, Any]) -> Any:
     folded = {name: value for name, value in given.items() if name not in fixed}
     tensors = tensors_in(folded.values())
     first = tensors[0]
-    dim = wrap(given["dim"], first.dim())
+    dim = wrap_dim(given["dim"], first.dim())
     before, after = first.shape[:dim], first.shape[dim + 1 :]
     for tensor in tensors:
         alike = (tensor.shape[:dim], tensor.shape[dim + 1 :]) == (before, after)
