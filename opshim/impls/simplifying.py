@@ -54,7 +54,7 @@ def find(op: Op) -> list[Function]:
     elif functional.name().partition(".")[0] in _ALONG_A_DIM:
         ways.append(_along_a_dim)
     elif functional.name() in _OF_EVERY_ELEMENT:
-        ways.append(lambda op, given: _call(op, given | {"self": given["self"].reshape(-1)}))
+        ways.append(lambda op, given: _simpler(op, given, {"self": given["self"].reshape(-1)}))
     found: list[Function] = [partial(_bound, way, functional) for way in ways]
     if repair := repairs.BY_NAME.get(functional.name()):
         found.append(repair)
@@ -71,6 +71,18 @@ def _call(op: Op, given: dict[str, Any], function: Function | None = None) -> An
         *(given[a.name] for a in arguments if not a.keyword_only),
         **{a.name: given[a.name] for a in arguments if a.keyword_only},
     )
+
+
+def _simpler(op: Op, given: dict[str, Any], changes: dict[str, Any]) -> Any:
+    """The changed call. With the same kinds of tensors, it would only meet the same fault."""
+
+    def kinds(arguments: dict[str, Any]) -> list[Any]:
+        tensors = tensors_in(arguments.values())
+        return [(x.dtype, x.shape, x.is_contiguous(), x.is_cpu) for x in tensors]
+
+    changed = given | changes
+    need(kinds(changed) != kinds(given) or changed.get("dim") != given.get("dim"), "a simpler call")
+    return _call(op, changed)
 
 
 def _without_data(op: Op, given: dict[str, Any]) -> Any:
@@ -118,8 +130,7 @@ def _pointwise(op: Op, given: dict[str, Any], flat: bool) -> Any:
         return tensor.expand(shape).contiguous().view(-1) if flat else tensor
 
     changed = {name: simple(name, tensor) for name, tensor in tensors.items()}
-    need(flat or any(changed[name] is not tensors[name] for name in tensors), "mixed dtypes")
-    return _call(op, given | changed).to(model.dtype).view(shape)
+    return _simpler(op, given, changed).to(model.dtype).view(shape)
 
 
 def _reduction(op: Op, given: dict[str, Any]) -> Any:
@@ -132,7 +143,7 @@ def _reduction(op: Op, given: dict[str, Any]) -> Any:
     rows = x.permute(*kept, *dims) if x.dim() else x
     rows = rows.contiguous().view(math.prod(x.shape[dim] for dim in kept), -1)
     is_list = "List" in describe(op).arguments[describe(op).names.index("dim")].type
-    result = _call(op, given | {"self": rows, "dim": [1] if is_list else 1, "keepdim": False})
+    result = _simpler(op, given, {"self": rows, "dim": [1] if is_list else 1, "keepdim": False})
     shape = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
     shape = shape if given["keepdim"] else [shape[dim] for dim in kept]
     return map_tensors(lambda column: column.view(shape), result)
@@ -155,5 +166,5 @@ def _along_a_dim(op: Op, given: dict[str, Any]) -> Any:
     def fold(tensor: Tensor) -> Tensor:
         return tensor.contiguous().view(before.numel(), -1, after.numel())
 
-    result = _call(op, given | map_tensors(fold, folded) | {"dim": 1})
+    result = _simpler(op, given, map_tensors(fold, folded) | {"dim": 1})
     return map_tensors(lambda x: x.view(*before, -1, *after) if first.dim() else x.view(()), result)
