@@ -1,7 +1,8 @@
 """Autocast's dispatch key for a backend that has not set it up."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -22,3 +23,14 @@ def let_other_ops_through(stack: ExitStack, key: str) -> None:
 def excluding(key: str) -> Any:
     """A factory of contexts in which the dispatcher skips `key`."""
     return partial(torch._C._ExcludeDispatchKeyGuard, DispatchKeySet(getattr(DispatchKey, key)))
+
+
+def outside_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel that calls torch's ops, which the caller's autocast would cast a second time."""
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return run

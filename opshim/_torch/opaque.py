@@ -1,6 +1,7 @@
 """Where an opaque tensor lies in its memory, which torch cannot say: it has no storage."""
 
 import weakref
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -50,8 +51,9 @@ def set_location(tensor: Tensor, location: Location | None) -> None:
     if location is None:
         _locations.pop(key, None)
     else:
-        # Not an attribute of the tensor, which pickle would save.
-        reference = weakref.ref(tensor, lambda _, pop=_locations.pop: pop(key, None))  # type: ignore[misc]
+        # Not an attribute of the tensor, which pickle would save. The callback runs no
+        # bytecode, because Python would swallow a Ctrl-C that landed there.
+        reference = weakref.ref(tensor, partial(_locations.pop, key))
         _locations[key] = location, tensor._cdata, reference
 
 

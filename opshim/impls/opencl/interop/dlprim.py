@@ -37,12 +37,11 @@ class _DlprimPool(Pool):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(partial(torch.empty, dtype=torch.uint8, device=device), 0, exact=True)
+        # The backend gets a buffer back when its storage dies, which may be a result's.
+        self.give = id
 
     def take(self, size: int) -> Buffer:
         return _wrap(self._create(size).untyped_storage())
-
-    def give(self, buffer: Buffer) -> None:
-        """The backend gets it back when its storage dies, which may be a result's."""
 
 
 @cache

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from opshim._torch.autocast import outside_autocast
 from opshim.impls.decompositions import recurrent as reference
 from opshim.impls.opencl.kernels._checks import expect, expect_floats
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, program
@@ -109,6 +110,7 @@ class Layer(torch.autograd.Function):
         return hs, cs[-1].clone()
 
     @staticmethod
+    @outside_autocast
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         earlier, cs, kept, *inputs = ctx.saved_tensors
         needed = ctx.needs_input_grad

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import tempfile
 import warnings
 from pathlib import Path
@@ -11,6 +12,7 @@ from opshim._base.errors import Declined
 from opshim._base.package import cache_folder
 from opshim.impls.opencl.runtime.context import Runtime
 
+_log = logging.getLogger(__name__)
 # PoCL has a cache of its own, and compiles every kernel once more when asked for a binary.
 _NO_BINARIES = ("Portable Computing Language", "Oclgrind")
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -71,9 +73,11 @@ def _load(path: Path) -> bytes | None:
 
 
 def _save(path: Path, binary: bytes) -> None:
-    with contextlib.suppress(OSError):  # without a cache, programs only take longer to build
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder) / path.name
             draft.write_bytes(hashlib.sha256(binary).digest() + binary)
             draft.replace(path)
+    except OSError as error:  # Without a cache, programs only take longer to build.
+        _log.debug("%s could not be saved: %s", path, error)

@@ -7,14 +7,15 @@ import collections
 import ctypes
 import os
 import threading
+import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from opshim._base.errors import DeviceError, KernelError, KernelIndexError
-from opshim.impls.opencl.runtime.platforms import Limits
+from opshim.impls.opencl.runtime.platforms import FORKED, Limits
 from opshim.impls.opencl.runtime.pool import Block, Pool
 from opshim.impls.opencl.runtime.recording import Recording
 
@@ -58,6 +59,10 @@ class _State(threading.local):
     interop: Runtime | None = None  # the runtime that serves another backend's op just now
     recording: Recording | None = None
     direct: Direct | None = None  # set while a call may replay a plan, and do nothing else
+
+    def __init__(self) -> None:
+        #: Whether a kernel's error waits for this thread's next read from the device.
+        self.defers_errors = threading.current_thread() is threading.main_thread()
 
 
 state = _State()
@@ -110,8 +115,11 @@ class Runtime:
         self.error_flag = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, _ErrorRecord.SIZE)
         self.error_sources: list[str] = []
         self.may_have_failed = False
+        #: The main thread's error, if another thread has had to take it off the device.
+        self._waiting: KernelError | None = None
         self._clear_error()
         self._process = os.getpid()
+        _runtimes.add(self)
         atexit.register(self._drain)
 
     def _drain(self) -> None:
@@ -145,6 +153,8 @@ class Runtime:
         objects: tuple[Any, ...],
     ) -> None:
         """Queues a kernel. Its arguments alternate index and bytes, or index and buffer."""
+        if not state.defers_errors and any(each is self.error_flag for each in objects):
+            return self._enqueue_checked(kernel, global_size, local_size, values, objects)
         with self._lock:
             # The public set_arg finds out that it was given bytes by catching C++ exceptions,
             # which takes fifty times as long as these, the calls of pyopencl's own invoker.
@@ -161,6 +171,22 @@ class Runtime:
                 earlier, self._milestone = self._milestone, event
                 if earlier is not None:
                     earlier.wait()
+
+    def _enqueue_checked(self, *launch: Any) -> None:
+        """Off the main thread, waits for a kernel that checks indices, and raises its error.
+
+        Such a thread may end, or hand its result to another, without ever reading from the device.
+        """
+        with self._lock:
+            earlier = self._take_error()
+            self._waiting = self._waiting or earlier
+            state.defers_errors = True
+            try:
+                self.enqueue(*launch)
+            finally:
+                state.defers_errors = False
+            if error := self._take_error():
+                raise error
 
     def _enqueue_again(self, *launch: Any) -> Any:
         """A driver that pages buffers in and out learns only at a launch that they do not fit."""
@@ -220,24 +246,50 @@ class Runtime:
             return self.error_sources.index(source) + 1
 
     def _raise_kernel_error(self) -> None:
-        if not self.may_have_failed:
+        if not (self.may_have_failed and state.defers_errors):
             return
-        self.may_have_failed = False
+        with self._lock:
+            found = self._take_error()
+            error, self._waiting, self.may_have_failed = self._waiting or found, None, False
+        if error is not None:
+            raise error
+
+    def _take_error(self) -> KernelError | None:
         record = _ErrorRecord()
         self._cl.enqueue_copy(self.queue, memoryview(record).cast("B"), self.error_flag)
         if not record.code:
-            return
+            return None
         self._clear_error()
         source = self.error_sources[record.code - 1]
-        later = "OpenCL kernels run asynchronously, so it was called before this line"
+        later = "OpenCL kernels run asynchronously, so the call may lie before this line"
         if record.size < 0:
-            raise KernelError(f"{source} ({later})")
-        raise KernelIndexError(
+            return KernelError(f"{source} ({later})")
+        return KernelIndexError(
             f"{source}: index {record.index} is out of bounds for size {record.size} ({later})"
         )
 
     def _clear_error(self) -> None:
         self._cl.enqueue_copy(self.queue, self.error_flag, bytes(_ErrorRecord.SIZE))
+
+
+def _refuse_fork(runtime: Runtime, *_: object) -> NoReturn:
+    raise DeviceError(FORKED)
+
+
+class _ForkedRuntime(Runtime):
+    """What a runtime turns into in a forked child, where the driver's threads do not exist."""
+
+    context = queue = pool = _lock = property(_refuse_fork)  # type: ignore[assignment]
+
+
+def _disown_runtimes() -> None:
+    for runtime in _runtimes:
+        runtime.__class__ = _ForkedRuntime
+
+
+_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_runtimes)
 
 
 class _ErrorRecord(ctypes.Structure):

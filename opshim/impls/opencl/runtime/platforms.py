@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from opshim._base.errors import DeviceError
 
+FORKED = (
+    "OpenCL cannot be used in a process that was forked after it had started. Keep a Dataset's "
+    'tensors on the CPU, or start the process with multiprocessing\'s "spawn" method'
+)
 NO_RUNTIME = (
     "no OpenCL device was found: install the GPU's driver, or `pip install opshim[pocl]` "
     "to run OpenCL on the CPU"
@@ -63,6 +68,12 @@ def is_gpu(device: Any) -> bool:
     return bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
 
 
+@functools.cache
+def _first_process() -> int:
+    """The process that loaded the drivers. A forked child inherits the answer."""
+    return os.getpid()
+
+
 def require_pyopencl() -> None:
     """Raises the reason why pyopencl does not load, which `devices` hides."""
     import pyopencl  # noqa: F401
@@ -74,7 +85,9 @@ def devices() -> list[Any]:
         import pyopencl as cl
     except (ImportError, OSError):
         return []
-    found = []
+    found: list[Any] = []
+    if _first_process() != os.getpid():
+        return found
     try:
         platforms = cl.get_platforms()
     except cl.Error:
@@ -97,7 +110,7 @@ def choose(index: int | None) -> Any:
     """The device with this index; without one, PYOPENCL_CTX's, or else the first."""
     found = devices()
     if not found:
-        raise DeviceError(NO_RUNTIME)
+        raise DeviceError(NO_RUNTIME if _first_process() == os.getpid() else FORKED)
     listing = ", ".join(f"opencl:{i} ({d.name.strip()})" for i, d in enumerate(found))
     if index is not None:
         if not 0 <= index < len(found):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,19 +37,17 @@ class Buffer(NamedTuple):
 class Block:
     """The use of one buffer by one storage. The buffer returns to its pool when this dies."""
 
-    __slots__ = ("buffer", "memory", "nbytes", "pointer", "pool", "serial")
+    __slots__ = ("__del__", "buffer", "memory", "nbytes", "pointer", "serial")
 
     def __init__(self, buffer: Buffer, nbytes: int, pool: Pool | None) -> None:
         self.buffer = buffer
         self.memory = buffer.memory
         self.pointer = buffer.pointer
         self.nbytes = nbytes
-        self.pool = pool
         self.serial = next(_serials)
-
-    def __del__(self) -> None:
-        if self.pool is not None:
-            self.pool.give(self.buffer)
+        if pool is not None:
+            # Python swallows a Ctrl-C that lands in a finaliser, so this one runs no bytecode.
+            self.__del__ = partial(pool.give, buffer)
 
 
 class Pool:
@@ -61,8 +60,13 @@ class Pool:
         self._by_address: dict[int, Buffer] = {}
         self._numbers = itertools.count()
         self._high_water = 0
+        self._freed: list[Buffer] = []
+        #: Takes a buffer back. It must be written in C, as `Block` explains.
+        self.give: Callable[[Buffer], object] = self._freed.append
+        #: Caches that hold blocks, by their id. They are cleared when the pool is emptied.
+        self.caches: dict[int, dict[Any, Any]] = {}
         self.limit = limit
-        self.allocated = self.peak_allocated = 0
+        self._allocated = self.peak_allocated = 0
         self.reserved = self.peak_reserved = 0
 
     def size_for(self, nbytes: int) -> int:
@@ -74,23 +78,38 @@ class Pool:
 
     def take(self, size: int) -> Buffer:
         """A buffer of at least `size` bytes, which `size_for` has rounded."""
+        if self._freed:
+            self._shelve()
         try:
             buffer = self._idle[size].pop()
         except (KeyError, IndexError):
             buffer = self._borrow(size) or self._grow(size)
-        self.allocated += buffer.size
-        if self.allocated > self.peak_allocated:
-            self.peak_allocated = self.allocated
+        self._allocated += buffer.size
+        if self._allocated > self.peak_allocated:
+            self.peak_allocated = self._allocated
         return buffer
 
-    def give(self, buffer: Buffer) -> None:
-        self.allocated -= buffer.size
-        self._idle[buffer.size].append(buffer)
+    @property
+    def allocated(self) -> int:
+        self._shelve()
+        return self._allocated
+
+    def _shelve(self) -> None:
+        while self._freed:
+            try:
+                buffer = self._freed.pop()
+            except IndexError:  # Another thread was first.
+                return
+            self._allocated -= buffer.size
+            self._idle[buffer.size].append(buffer)
 
     def at(self, address: int) -> Buffer | None:
         return self._by_address.get(address)
 
     def empty(self) -> None:
+        for key in list(self.caches):
+            self.caches.pop(key, {}).clear()
+        self._shelve()
         self._release_down_to(0)
 
     def reset_peaks(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from opshim._torch.arguments import tensors_in
+from opshim._torch.autocast import outside_autocast
 from opshim._torch.dispatcher import IMPLICIT, has_kernel
 from opshim._torch.ops import Op, overloads
 from opshim.impls.opencl.runtime.dtypes import c_type
@@ -45,6 +46,8 @@ def kernel(
             return function(*args, **kwargs)
 
         chosen = checked if checks else function
+        if not (replay or direct):
+            chosen = outside_autocast(chosen)  # `replayed` sees to that for the others.
         for op in ops:
             run = replayed(chosen) if replay else chosen
             REGISTERED[op] = adapt(run) if adapt else run

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opshim._torch.autocast import outside_autocast
 from opshim.impls.opencl.runtime.context import Direct, Runtime, Space, current, state
 from opshim.impls.opencl.runtime.pool import Block
 from opshim.impls.opencl.runtime.recording import Recording, Varying
@@ -38,6 +39,7 @@ def forget_plans() -> None:
 
 def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a kernel function so that calls which repeat an earlier one are replayed."""
+    function = outside_autocast(function)
     if not _ENABLED:
         return _unplanned(function)
     plans: dict[Any, Any] = {}
@@ -92,6 +94,8 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
                 plans[signature] = Plan(runtime, recording, tensors, list(blocks), result)
             except Unplannable:
                 return result
+            if recording.constants:
+                runtime.pool.caches[id(plans)] = plans
         return result
 
     return call
