@@ -3,13 +3,14 @@
 import logging
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from subprocess import DEVNULL, Popen, TimeoutExpired
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import Any
 
 #: Ctrl-C, and Windows' Ctrl-Break.
@@ -40,6 +41,15 @@ def start(code: str, *args: object, inherit_path: bool = True, **options: Any) -
     child = Popen(command, **options)
     _log.debug("started process %d: %s %s", child.pid, code, args)
     return child
+
+
+def start_watchdog(code: str, *args: object, **options: Any) -> Popen[Any]:
+    """`start` a process whose input ends when this one does, even by a kill, as on Windows.
+
+    It has a session or console of its own, and so outlives a closed terminal.
+    """
+    flags = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+    return start(code, *args, stdin=PIPE, start_new_session=True, creationflags=flags, **options)
 
 
 def wait(child: Popen[Any], seconds: float) -> int | None:

@@ -1,6 +1,8 @@
 """Dispatch modes, and what autograd knows about the op that is running."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial, reduce
 from operator import or_
 from typing import Any, ClassVar
@@ -23,7 +25,7 @@ _BUMPS_LISTS = torch.__version__ >= "2.6"
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 _DYNAMOS_FLAG = "_is_in_any_mode_without_ignore_compile_internals"
 _DYNAMOS_FLAG_SETTER = "set_is_in_mode_without_ignore_compile_internals"
-_CONJUGATE, _NEGATIVE = DispatchKey.Conjugate, DispatchKey.Negative
+_CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 
 _ABOVE_KERNELS = reduce(
     or_,
@@ -60,6 +62,19 @@ class Mode(TorchDispatchMode):
             super().__exit__(*error)
             self.release()
 
+    def start(self, beneath: bool) -> None:
+        """Enter until `stop`. The modes that it is put `beneath` may leave before it does."""
+        with _lifted([each for each in _stack() if beneath and not _is_torchs_own(each)]):
+            self.__enter__()
+
+    def stop(self) -> None:
+        """Leave, wherever on this thread's stack it stands."""
+        stack = _stack()
+        if self not in stack:
+            return self.release()
+        with _lifted(stack[stack.index(self) + 1 :]):
+            self.__exit__(None, None, None)
+
     def release(self) -> None:
         """Undo an entry's effect on the globals. Unlike leaving, any thread can do it."""
         with Mode._lock:
@@ -76,14 +91,36 @@ class Mode(TorchDispatchMode):
         return False
 
 
+_stack = _python_dispatch._get_current_dispatch_mode_stack
+
+
+def _is_torchs_own(mode: TorchDispatchMode) -> bool:
+    """Fake tensors' mode and its like have places of their own, below the stack proper."""
+    return getattr(mode, "_mode_key", None) is not None
+
+
+@contextmanager
+def _lifted(modes: list[TorchDispatchMode]) -> Iterator[None]:
+    """Take the topmost modes off for a moment, with the flags that they saved, unknown to them."""
+    for mode in reversed(modes):
+        TorchDispatchMode.__exit__(mode, None, None, None)
+    try:
+        yield
+    finally:
+        for mode in modes:
+            TorchDispatchMode.__enter__(mode)
+
+
 def honour_lazy_bits() -> None:
-    """Let kernels called from a mode see conjugate and negative views.
+    """Let kernels called from a mode see conjugate and negative views, and lazy zeros.
 
     Torch switches off every key above Python while a mode runs, so a kernel that calls `conj()`
-    and then `mul()` would get a wrong number. Torch restores the keys when the mode returns.
+    and then `mul()` would get a wrong number, and one that copies a lazy zero would crash. Torch
+    restores the keys when the mode returns.
     """
     _set_excluded(_CONJUGATE, False)
     _set_excluded(_NEGATIVE, False)
+    _set_excluded(_ZERO, False)
 
 
 def bump_versions(tensors: list[torch.Tensor]) -> None:

@@ -1,10 +1,7 @@
 """Torch's experimental support for a device written in Python, and its traps."""
 
 import ctypes
-import signal
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from itertools import repeat, starmap
 from operator import itemgetter
@@ -93,33 +90,9 @@ class _Stash:
 _stash = _Stash()
 
 
-def _interrupt_again() -> None:
-    """Send a real signal, since a simulated one would not wake the main thread from a wait."""
-    if hasattr(signal, "pthread_kill"):
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-    else:
-        signal.raise_signal(signal.SIGINT)
-
-
-def safe_interrupts(stack: ExitStack) -> None:
-    """Put off for a moment a Ctrl-C that lands inside the guard's look-up, which polls for it."""
-    before = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(before):
-        return
-
-    def handler(number: int, frame: Any) -> None:
-        if _stash.busy:
-            threading.Timer(0.001, _interrupt_again).start()
-        else:
-            before(number, frame)
-
-    def restore() -> None:
-        on_main = threading.current_thread() is threading.main_thread()
-        if on_main and signal.getsignal(signal.SIGINT) is handler:
-            signal.signal(signal.SIGINT, before)
-
-    signal.signal(signal.SIGINT, handler)
-    record(stack, "the SIGINT handler", restore)
+def inside_guard() -> bool:
+    """Whether torch is looking up the guard's method. It polls for signals, and must not raise."""
+    return bool(_stash.busy)
 
 
 class _Engine:

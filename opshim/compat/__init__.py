@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 
 from opshim._torch.dispatcher import private_device_type
-from opshim._torch.python_device import safe_interrupts
 from opshim._torch.scripts import keep_scriptable
 from opshim.compat import (
     checkpoints,
@@ -41,8 +40,6 @@ def install(stack: ExitStack, router: Router) -> None:
     precision.install(stack, offloader)
     dense_paths.install(stack, offloader)
     checkpoints.install(stack, offloader)
-    if backend.is_embedded:
-        safe_interrupts(stack)
     if out_of_tree:
         device_module.install(stack, backend)
         generators.install(stack, router)

@@ -9,6 +9,7 @@ from torch import Tensor
 from opshim._torch.arguments import memory_id, tensors_in
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim.routing.failures import raise_if_signalled
 from opshim.routing.state import serving
 
 _log = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ class Backup:
         try:
             with serving(op, "backup"):
                 self._pairs = [(tensor, tensor.clone()) for tensor in tensors]
-        except Exception:
+        except Exception as error:
+            raise_if_signalled(error)
             _log.debug("No backup could be made for %s", op._name, exc_info=True)
             self.whole = False  # There may be room for the call, yet none for a copy.
 

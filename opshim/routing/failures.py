@@ -63,6 +63,18 @@ def mark_final(error: BaseException) -> None:
     error.opshim_final = True  # type: ignore[attr-defined]
 
 
+def mark_signalled(error: BaseException) -> None:
+    """A signal handler raised this, so it tells nothing of the code that it came out of."""
+    mark_final(error)
+    error.opshim_signalled = True  # type: ignore[attr-defined]
+
+
+def raise_if_signalled(error: BaseException) -> None:
+    """For whoever is about to go on in spite of `error`."""
+    if getattr(error, "opshim_signalled", False):
+        raise error
+
+
 def is_final(error: BaseException) -> bool:
     """Whether the error must reach the user: no other route would be a cure for it."""
     return (

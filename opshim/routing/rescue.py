@@ -18,14 +18,14 @@ from opshim.impls import structural
 from opshim.impls.host import cpu_kernels
 from opshim.impls.host.call import read_only
 from opshim.routing.backup import Backup, at_risk
-from opshim.routing.failures import is_final, mark_final, message_of
+from opshim.routing.failures import is_final, mark_final, message_of, raise_if_signalled
 from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.router import Router
 from opshim.routing.signatures import as_given, kind_of, shapes_of, size_of
 
 _log = logging.getLogger(__name__)
-# Arguments that torch takes on the CPU beside device tensors.
-_MAY_BE_ON_THE_CPU = ("indices", "lengths", "batch_sizes", "scalars", "state_steps")
+# Arguments that torch takes on the CPU beside device tensors. A list of `indices` is one too.
+_MAY_BE_ON_THE_CPU = ("lengths", "batch_sizes", "scalars", "state_steps")
 _COPIES = ("aten::copy_", "aten::_to_copy", "aten::_foreach_copy_", "aten::_copy_from_and_resize")
 
 
@@ -83,7 +83,7 @@ class Rescuer:
             return has_own and structural.find(op) is not None
         if op.name() in FOUNDATIONS or op.namespace in ("c10d", "_c10d_functional"):
             return False
-        return op.name() in _COPIES or not _mixes_devices(op, args, kwargs)
+        return not mixes_devices(op, args, kwargs)
 
     def _rescue(
         self,
@@ -133,7 +133,8 @@ class Rescuer:
                     call = read_only(with_tensors_for_numbers(op, args), kwargs)
                 except OpshimError:
                     raise
-                except Exception:
+                except Exception as error:
+                    raise_if_signalled(error)
                     _log.debug("%s could not be checked on the CPU", op._name, exc_info=True)
                     return  # The copy is what fails. The routes know more ways to make it.
                 with torch.random.fork_rng(devices=[]):
@@ -146,12 +147,13 @@ class Rescuer:
             raise refusal from None
 
 
-def _mixes_devices(op: Op, args: Args, kwargs: Kwargs) -> bool:
+def mixes_devices(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Whether the user forgot to move a tensor, which a round trip would only hide."""
     schema = describe(op)
-    return any(
+    return op.name() not in _COPIES and any(
         tensor.is_cpu and (tensor.dim() > 0 or name in schema.written)
         for name, value in schema.bind(args, kwargs).items()
         if not name.endswith(_MAY_BE_ON_THE_CPU)
+        if not (name == "indices" and isinstance(value, (list, tuple)))
         for tensor in tensors_in([value])
     )

@@ -17,7 +17,7 @@ from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
 from opshim.impls import opencl
 from opshim.routing import signatures
-from opshim.routing.failures import Crashed, message_of
+from opshim.routing.failures import Crashed, message_of, raise_if_signalled
 from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.options import Options
 from opshim.routing.recording import LOCATED_CALLS, Recorder, Tally
@@ -253,6 +253,7 @@ def _reproduction(write: Callable[[], str]) -> str:
     try:
         return write()
     except Exception as error:
+        raise_if_signalled(error)
         # An argument that cannot be written down must not stop the user's run.
         _log.warning("No reproduction could be written", exc_info=True)
         return f"# No reproduction could be written for these arguments ({type(error).__name__})."

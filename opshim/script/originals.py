@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from opshim._base.package import cache_folder
 from opshim._base.patches import PERMANENT, around, record
 
 _CHECKPOINTS = (
@@ -55,14 +56,17 @@ class _Keeper:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._spool = os.path.realpath(folder.parent) + os.sep
+        self._caches = [os.path.realpath(cache_folder() / name) for name in ("opencl", "verdicts")]
         self._seen: set[str] = set()
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in ("open", "os.rename", "os.remove", "shutil.rmtree"):
+        if event not in ("open", "os.rename", "os.remove", "os.truncate", "shutil.rmtree"):
             return
         if event == "open":
             if args[2] & (os.O_WRONLY | os.O_RDWR) and not args[2] & os.O_APPEND:
                 self.keep(args[0])
+        elif event == "os.truncate":
+            self.keep(args[0])
         elif event == "os.rename":
             self._keep_checkpoints(args[0])
             self.keep(args[1])
@@ -84,7 +88,8 @@ class _Keeper:
         is_checkpoint = is_checkpoint or path.lower().endswith(_CHECKPOINTS)
         if path in self._seen or path.startswith(self._spool):
             return
-        if not is_checkpoint and "cache" in os.path.dirname(path).lower():
+        folder = os.path.dirname(path)
+        if folder in self._caches or os.path.basename(folder) == "__pycache__":
             return
         has_content = os.path.isfile(path) and os.path.getsize(path) > 0
         if has_content or is_checkpoint:

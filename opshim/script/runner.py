@@ -1,28 +1,38 @@
 """`opshim run`: a script in this very process, so that its input, signals and exit are its own."""
 
 import atexit
+import logging
 import multiprocessing
 import os
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from opshim._base import processes
+from opshim._base.patches import around
 from opshim.report import Report
 from opshim.script import program
 from opshim.script.job import Job, Program, combined
 from opshim.script.process import Process
 
+_log = logging.getLogger(__name__)
+# Its input ends when the script does, however that is ended.
+_REMOVE = "import shutil; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+
 
 def run(what: Program, deliver: Callable[[Report], None], **settings: Any) -> int:
     """Run the script, and give `deliver` its report once the process is about to end."""
-    job = Job(Path(tempfile.mkdtemp(prefix="opshim-")), **settings)
-    pid = os.getpid()
+    job = Job(_temporary_folder() / f"opshim-{os.urandom(8).hex()}", **settings)
+    pid, stack = os.getpid(), ExitStack()
+    _spool_for_workers(stack, job.spool)
 
     def clean_up() -> None:
         if os.getpid() == pid:  # A script may fork by itself.
-            shutil.rmtree(job.spool, ignore_errors=True)
+            stack.close()
 
     def finish() -> None:
         if os.getpid() != pid:
@@ -47,3 +57,28 @@ def run(what: Program, deliver: Callable[[Report], None], **settings: Any) -> in
         program.show_failure(error)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _temporary_folder() -> Path:
+    try:
+        return Path(tempfile.gettempdir())
+    except OSError as error:  # The disk is full, which must not keep the script from running.
+        _log.debug("There is no temporary folder: %s", error)
+        return Path.cwd()
+
+
+def _spool_for_workers(stack: ExitStack, spool: Path) -> None:
+    """Make the folder when the first worker starts, with a process that removes it after a kill."""
+
+    @around(stack, multiprocessing.process.BaseProcess, "start")
+    def start(original: Callable[..., Any], worker: Any) -> Any:
+        try:
+            spool.mkdir(mode=0o700)
+            stack.callback(shutil.rmtree, spool, ignore_errors=True)
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            stack.callback(processes.end, processes.start_watchdog(_REMOVE, spool, **quiet))
+        except FileExistsError:
+            pass  # An earlier worker's start has made it.
+        except OSError as error:
+            _log.warning("The workers' reports may be lost: %s", error)
+        return original(worker)

@@ -75,7 +75,8 @@ def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tup
     """
     try:
         processes.raise_on_signals(stack)
-        watchdog = stack.enter_context(_start_watchdog(job, child))
+        watchdog = processes.start_watchdog(_WATCH, job.spool, child.pid, stdout=subprocess.DEVNULL)
+        stack.enter_context(watchdog)
         stack.callback(processes.end, watchdog)  # Before its input is closed.
         processes.wait(child, math.inf)
         return child.returncode, False
@@ -85,22 +86,6 @@ def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tup
         return 1 if status is None else status, True
     finally:
         processes.end(child)
-
-
-def _start_watchdog(job: Job, child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
-    """A process that cleans up if this one is killed. Windows ends a process in no gentler way.
-
-    It has a session or console of its own, and so outlives a closed terminal.
-    """
-    return processes.start(
-        _WATCH,
-        job.spool,
-        child.pid,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-    )
 
 
 def clean_up(spool: str, pid: str) -> None:

@@ -17,7 +17,8 @@ from opshim.backends.registry import packages
 from opshim.compat import collectives
 from opshim.impls import custom
 from opshim.routing import Gap, Router, call_sites, fallbacks, guards
-from opshim.session import scopes
+from opshim.routing.rescue import mixes_devices
+from opshim.session import scopes, signals
 
 lock = threading.RLock()
 _installed: dict[live.Backend, "_Interception"] = {}
@@ -114,6 +115,11 @@ class _Interception:
 
 
 def _serve_declined(router: Router, op: Op, args: Any, kwargs: Any, reason: str) -> Any:
+    if mixes_devices(op, args, kwargs):  # The user's mistake, and no fault of the kernel.
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{router.backend.device} and cpu! (in {op.name()})"
+        )
     return router.serve(op, args, kwargs, Gap("failed", reason))
 
 
@@ -159,6 +165,7 @@ def _start_watching() -> ExitStack:
     stack.enter_context(watch_new_ops(_add_op))
     modules = list(packages())
     stack.enter_context(watch_imports(modules, live.notify))
+    signals.guard_handlers(stack)
     call_sites.follow_optimizers(stack)
     mode_faults.correct(stack)
     return stack

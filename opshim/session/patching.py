@@ -6,11 +6,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import replace
 from functools import wraps
 from time import perf_counter
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from opshim._base.errors import InputError
@@ -27,11 +27,12 @@ from opshim.session import interception, scopes
 from opshim.session.tracing import Tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class _Block(NamedTuple):
     session: "Session"
-    traced: bool
+    scope: scopes.Scope
     undo: ExitStack
 
 
@@ -43,13 +44,15 @@ class _Thread:
         self.tracer: Tracer | None = None
         self._tracing = ExitStack()
 
-    def settle(self) -> None:
+    def settle(self, beneath: bool = False) -> None:
         """Start or stop tracing, as the blocks require. Only the thread itself can."""
-        if not any(block.traced for block in self.blocks):
+        if not any(block.scope.options.trace for block in self.blocks):
             self.tracer = None
             self._tracing.close()
         elif self.tracer is None:
-            tracer = self.tracer = self._tracing.enter_context(Tracer(scopes.of_this_thread()))
+            tracer = self.tracer = Tracer(scopes.of_this_thread())
+            tracer.start(beneath)
+            self._tracing.callback(tracer.stop)
             live.listeners.append(tracer.forget)
             self._tracing.callback(live.listeners.remove, tracer.forget)
 
@@ -131,11 +134,12 @@ class Session:
     def __enter__(self) -> "Session":
         if self._path is not None:
             check_writable(self._path)  # Now, and not after hours of training.
-        thread, undo = _local.thread, ExitStack()
-        scope = undo.enter_context(self._scope(thread))
-        thread.blocks.append(_Block(self, scope.options.trace, undo))
+        thread, undo, opener = _local.thread, ExitStack(), _opener(sys._getframe(1))
+        scope = undo.enter_context(self._scope(thread, opener))
+        thread.blocks.append(_Block(self, scope, undo))
         self._threads.append(thread)
-        thread.settle()
+        # A block that can be suspended may outlive the dispatch modes that are active now.
+        thread.settle(beneath=bool(opener.f_code.co_flags & _RESUMABLE))
         return self
 
     def __exit__(
@@ -148,7 +152,9 @@ class Session:
         thread = _local.thread if _local.thread in self._threads else self._threads[-1]
         self._threads.remove(thread)
         blocks = thread.blocks
-        block = next(block for block in reversed(blocks) if block.session is self)
+        # Several tasks may be inside one decorated function.
+        mine = {block.scope: block for block in blocks if block.session is self}
+        block = mine[scopes.own([*mine]) or [*mine][-1]]
         blocks.remove(block)
         with block.undo:
             _local.thread.settle()
@@ -162,10 +168,10 @@ class Session:
             self._print()
 
     @contextmanager
-    def _scope(self, thread: _Thread) -> Iterator[scopes.Scope]:
+    def _scope(self, thread: _Thread, opener: FrameType) -> Iterator[scopes.Scope]:
         mine = scopes.of_this_thread()
         with interception.lock:
-            scope = scopes.open_scope(self._options, self._closed)
+            scope = scopes.open_scope(self._options, self._closed, opener)
             self._closed = None
             self._verified.add(scope.options.verify)
             self._open[scope] = perf_counter()
@@ -219,12 +225,36 @@ class Session:
             with self:
                 return await function(*args, **kwargs)
 
+        async def stream(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                async with aclosing(function(*args, **kwargs)) as items:
+                    resume, value = items.asend, None
+                    while True:
+                        try:
+                            item = await resume(value)
+                        except StopAsyncIteration:
+                            return
+                        try:
+                            resume, value = items.asend, (yield item)
+                        except GeneratorExit:
+                            raise
+                        except BaseException as thrown:
+                            resume, value = items.athrow, thrown
+
         wrapper: Callable[..., Any] = plain
         if inspect.isgeneratorfunction(function):
             wrapper = generator
         elif inspect.iscoroutinefunction(function):
             wrapper = coroutine
+        elif inspect.isasyncgenfunction(function):
+            wrapper = stream
         return cast(F, wraps(function)(wrapper))
+
+
+def _opener(caller: FrameType) -> FrameType:
+    """The frame that opens a block, perhaps by way of an `ExitStack`."""
+    is_relayed = caller.f_code is ExitStack.enter_context.__code__
+    return caller.f_back if is_relayed and caller.f_back else caller
 
 
 @atexit.register

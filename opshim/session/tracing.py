@@ -1,5 +1,6 @@
 """The dispatch mode: it sees each op that the model calls, counts it, and rescues it."""
 
+import threading
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from opshim.routing.recording import LOCATED_CALLS
 from opshim.routing.rescue import Rescuer
 from opshim.routing.router import TracedCall, traced
 from opshim.session import interception
-from opshim.session.scopes import Scope
+from opshim.session.scopes import Scope, own
 
 
 class _Watch:
@@ -47,23 +48,32 @@ class _Watch:
 
 
 class Tracer(Mode):
-    """One for each thread that has a traced patch open. It serves that thread's innermost one."""
+    """One for each thread that has a traced patch open. It serves the running code's patch."""
 
     def __init__(self, scopes: list[Scope]) -> None:
         super().__init__()
         self._scopes = scopes
-        self._watches: dict[tuple[int, torch.device], _Watch | None] = {}
+        self._thread = threading.get_ident()
+        self.forget()
 
     def forget(self) -> None:
         """Call this when the innermost patch or a backend changes."""
-        self._watches = {}
+        self._scope = self._scopes[-1] if self._scopes else None
+        self._watches: dict[tuple[int, torch.device], _Watch] = {}
+        self._of_scopes = {self._scope: self._watches}
+
+    def _follow_caller(self) -> None:
+        """Tasks and generators take turns. Backward's thread stays with the one that started it."""
+        if threading.get_ident() == self._thread:
+            self._scope = scope = own(self._scopes) or self._scopes[-1]
+            self._watches = self._of_scopes.setdefault(scope, {})
 
     def _watch(self, op: Op, device: torch.device) -> _Watch | None:
         backend = interception.backend_for(device)
-        if backend is None or not self._scopes or not isinstance(op, Op):
+        if backend is None or self._scope is None or not isinstance(op, Op):
             return None
         # Keyed by id, since an op's own hash runs in Python. Torch keeps its ops for good.
-        watch = self._watches[id(op), device] = _Watch(op, self._scopes[-1].router(backend))
+        watch = self._watches[id(op), device] = _Watch(op, self._scope.router(backend))
         return watch
 
     def __torch_dispatch__(
@@ -86,6 +96,8 @@ class Tracer(Mode):
             device = accelerator_in(args, kwargs)
         if device is None or (types and _has_subclass(types)):
             return op(*args, **kwargs)
+        if len(self._scopes) > 1:
+            self._follow_caller()
         watch = self._watches.get((id(op), device)) or self._watch(op, device)
         if watch is None:
             return op(*args, **kwargs)

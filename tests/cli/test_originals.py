@@ -23,6 +23,7 @@ FILES = "renamed.pt model.safetensors array.npy config.json scripted oldest.ckpt
 
 def test_a_failed_script_leaves_the_files_as_they_were(tmp_path):
     require("safetensors")
+    (tmp_path := tmp_path / "kv-cache-study").mkdir()
     (tmp_path / "epoch-1").mkdir()
     for name in FILES.split():
         (tmp_path / name).write_bytes(name.encode())

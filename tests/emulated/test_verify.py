@@ -313,7 +313,8 @@ def test_what_is_remembered_does_not_grow_with_the_shapes(device, plant, monkeyp
                 ).tanh()
             sizes.append(len(session.report.to_json()))
         router = opshim.session.scopes.router_for(opshim.backends.live.backend_of(device))
-        assert len(router.helper(Verifier)._findings._checks_left) <= 50
+        (findings,) = router.helper(Verifier)._findings.values()
+        assert len(findings._checks_left) <= 50
     assert sizes[1] < sizes[0] * 1.02
 
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import opshim
 from opshim.impls.opencl.runtime import compiler
 from opshim.impls.opencl.runtime.context import current
+from tests.shared.safety import *  # noqa: F403
 
 
 def on_a_thread(function):

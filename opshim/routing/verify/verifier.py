@@ -22,7 +22,7 @@ from opshim.compare.reference import Reference, is_checkable
 from opshim.compare.signatures import kind, signature
 from opshim.impls import opencl
 from opshim.routing import Gap, Router, guards, speed
-from opshim.routing.failures import is_bug, is_final, message_of
+from opshim.routing.failures import is_bug, is_final, message_of, raise_if_signalled
 from opshim.routing.gaps import Args, Kwargs
 from opshim.routing.limits import Limits
 from opshim.routing.reproduction import reproduce
@@ -41,9 +41,8 @@ _META = torch.device("meta")
 class Verifier:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._findings = Findings()
-        #: Under verify="once", those of each device and each state of torch's switches.
-        self._lasting: dict[Hashable, Findings] = {}
+        #: Those of each device and each state of torch's switches.
+        self._findings: dict[Hashable, Findings] = {}
         self._limits = Limits(router)
 
     def call(self, op: Op, args: Args, kwargs: Kwargs, run: Kernel) -> Any:
@@ -101,15 +100,16 @@ class Verifier:
 
     def _findings_for(self, args: Args, kwargs: Kwargs) -> Findings:
         router = self._router
-        if router.options.verify != "once":
-            return self._findings
         device = accelerator_in(args, kwargs) or router.backend.device
-        key = device.index or 0, switches(device.type)
-        if key not in self._lasting:
-            setup = repr((setup_of(router, key[0]), key[1]))
-            # The router's recorder is a new one each time that its session is entered.
-            self._lasting[key] = Findings(Verdicts(setup, lambda text: router.recorder.note(text)))
-        return self._lasting[key]
+        key = (device.index or 0, switches(device.type)) if router.options.verify else None
+        if key not in self._findings:
+            verdicts = None
+            if key and router.options.verify == "once":
+                setup = repr((setup_of(router, key[0]), key[1]))
+                # The router's recorder is a new one each time that its session is entered.
+                verdicts = Verdicts(setup, lambda text: router.recorder.note(text))
+            self._findings[key] = Findings(verdicts)
+        return self._findings[key]
 
     def _alike(self, op: Op, args: Args, kwargs: Kwargs) -> Hashable:
         """Equal for the calls that one check stands for."""
@@ -257,6 +257,7 @@ class Verifier:
 
     def _is_own_bug(self, op: Op, error: Exception) -> bool:
         """Record what a check raised. A bug of the verifier's says nothing about the kernel."""
+        raise_if_signalled(error)
         _log.debug("The check of %s raised", op._name, exc_info=error)
         if found := is_bug(error):
             self._router.record_bug(f"the check of {op._name}", error)

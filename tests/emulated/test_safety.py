@@ -1,0 +1,1 @@
+from tests.shared.safety import *  # noqa: F403
