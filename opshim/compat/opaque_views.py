@@ -46,6 +46,10 @@ def install(stack: ExitStack, backend: Backend) -> None:
     }
     for op, kernel in replacements.items():
         kernels.override(op.name(), key, kernel)
+    # The backend's own `reshape` copies without the dispatcher, and so past every rule.
+    if reshape := composite_kernel(aten.reshape.default):
+        kernels.override("aten::reshape", key, reshape)
+        kernels.override("aten::reshape", "Autograd" + key, reshape)
     _follow_shallow_copies(stack, backend.device_type)
     _show_offsets(stack)
 

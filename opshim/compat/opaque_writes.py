@@ -125,7 +125,7 @@ def _writer(op: Op) -> Handler:
 
     def write(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         targets = [schema.get(name, args, kwargs) if name else None for name in schema.returns]
-        shapes = [target.shape if target is not None else None for target in targets]
+        shapes = [torch.Size([0]) if target is None else target.shape for target in targets]
         if is_structured and not all(out.numel() for out in targets):
             result = sized(native, args, kwargs, targets)
         else:

@@ -168,8 +168,8 @@ class Placer:
             # A vector cannot be transposed, so it gets gaps. Unlike "strided", it has no offset.
             flipped = torch.stack([x, x], -1) if x.dim() == 1 else x.permute(*range(x.dim())[::-1])
             flipped = flipped.clone(memory_format=torch.contiguous_format)
-            strides = [2] if x.dim() == 1 else flipped.stride()[::-1]
-            return self._buffer(flipped.view(-1)).as_strided(x.shape, strides, 0)
+            steps = (2,) if x.dim() == 1 else flipped.stride()[::-1]
+            return self._buffer(flipped.view(-1)).as_strided(x.shape, steps, 0)
         key = (x.untyped_storage().data_ptr(), x.dtype)
         if key not in self._storages or not x.numel():
             whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())

@@ -24,6 +24,8 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if target.is_conj() or target.is_neg():
         flip_lazy_bits(target, target).copy_(flip_lazy_bits(source.to(target.dtype), target))
         return target
+    if not target.numel() and source.shape == target.shape:
+        return target
     if source.dtype != target.dtype:
         on_device = not (source.is_cpu or target.is_cpu)
         source = _converted(source, target.dtype) if on_device else source.cpu().to(target.dtype)

@@ -35,7 +35,9 @@ def gap_of(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -
         return Gap("missing" if is_missing else "native", "forced", route)
     if fault is None:
         return None
-    return Gap(fault.status, fault.reason, avoid=fault.avoid, native=native)
+    # Contiguous copies can only cure a fault that depends on the layout.
+    by_layout = any(c.contiguous is False or c.offset or c.unaligned for c in fault.when)
+    return Gap(fault.status, fault.reason, avoid=fault.avoid, native=native if by_layout else None)
 
 
 def missing(router: Router, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -204,10 +204,11 @@ def _default_dtype(op: Op, args: tuple[Any, ...]) -> torch.dtype:
 
 
 def _subtract_from_number(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """DirectML's own kernel for `1.0 - x` puts the number on the device in float64."""
+    """DirectML's own kernel for `1.0 - x` puts the number on the device in float64.
+
+    It also marks that tensor as a wrapped number, which torch cannot hand to a guard.
+    """
     tensor, number, *alpha = args
-    if type(number) is not float:
-        return native(*args, **kwargs)
     dtype = torch.result_type(tensor, number)
     minuend = torch.full((), number, dtype=dtype, device=tensor.device)
     return torch.sub(minuend, tensor.to(dtype), alpha=alpha[0] if alpha else 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opshim.impls.decompositions.common import floating, need, reduced_dims, spread
 from opshim.impls.decompositions.registry import decomposes
-from opshim.impls.shapes import wrap_dim
+from opshim.impls.shapes import resized, wrap_dim
 
 
 @decomposes("roll")
@@ -33,6 +33,16 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
         if x.numel() > 1:
             x = x.index_select(dim, torch.arange(x.shape[dim] - 1, -1, -1, device=x.device))
     return x
+
+
+@decomposes("cat")
+def cat_without_empty_tensors(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    full = [x for x in tensors if x.numel()]
+    need(0 < len(full) < len(tensors), "empty tensors among others")
+    fitting = (0,), tuple(resized(full[0].shape, wrap_dim(dim, full[0].dim()), 0))
+    need(all(x.numel() or x.shape in fitting for x in tensors), "shapes that fit")
+    need(len({x.dtype for x in tensors}) == 1, "one dtype")
+    return torch.cat(full, dim)
 
 
 @decomposes("repeat")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim.backends.faults import repairing
 from opshim.impls.decompositions.common import (
     aten,
     floating,
@@ -234,8 +235,23 @@ def scatter_by_a_smaller_index(x: Tensor, dim: int, index: Tensor, source: Tenso
     if index.numel():
         target, index, source = torch.atleast_1d(result, index, source)
         part, source = _covered(target, dim, index, source)
-        part.copy_(part.contiguous().scatter(dim, index.contiguous(), source.contiguous()))
+        plain, index, source = (each.contiguous() for each in (part, index, source))
+        if index.shape[dim] > part.shape[dim]:  # DirectML refuses an index that is longer, too.
+            plain = torch.cat([plain, source], dim)
+        with repairing("whole dimensions"):
+            written = plain.scatter(dim, index, source)
+        part.copy_(written.narrow(dim, 0, part.shape[dim]))
     return result
+
+
+@decomposes("gather")
+def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    """For tensors of no dimensions or no elements, and a dimension counted from the end."""
+    need(dim < 0 or not (x.dim() and index.dim() and index.numel()), "an unusual call")
+    dim = wrap_dim(dim, x.dim())
+    if not index.numel():
+        return x.new_empty(index.shape)
+    return torch.atleast_1d(x).gather(dim, torch.atleast_1d(index)).view(index.shape)
 
 
 def _combine_repeats(

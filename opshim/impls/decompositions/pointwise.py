@@ -30,10 +30,23 @@ def divide_toward_zero(a: Tensor, b: Tensor, *, rounding_mode: str | None) -> Te
     return torch.where((quotient < 0) & (quotient * b != a), quotient + 1, quotient)
 
 
+@decomposes("floor_divide")
+@pointwise(2)
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    return a.div(b, rounding_mode="floor")
+
+
 @decomposes("neg")
 @pointwise(1)
 def neg(x: Tensor) -> Tensor:
     return x * -1 if x.is_floating_point() else torch.zeros_like(x) - x
+
+
+@decomposes("pow.Tensor_Scalar")
+@floating
+def square(x: Tensor, exponent: Any) -> Tensor:
+    need(exponent == 2, "a square")
+    return x * x
 
 
 @decomposes("rsqrt")
