@@ -138,7 +138,8 @@ def _faulty(op: Op, faults: list[Fault], kernel: Kernel) -> Kernel:
 
     def faulty(*args: Any, **kwargs: Any) -> Any:
         for fault in faults:
-            if matches(fault, op, args, kwargs):
+            # A kernel that is as good as missing falls back to the CPU, and so is right.
+            if fault.status != "missing" and matches(fault, op, args, kwargs):
                 raise RuntimeError(f"{op.name()} (emulated fault, {fault.status}): {fault.reason}")
         return kernel(*args, **kwargs)
 

@@ -40,15 +40,12 @@ FAULTS = {
         ),
         "scatter": lambda d: F.one_hot(LABELS.to(d), 5),
         "sum": lambda d: LABELS.byte().to(d).sum(),
-        "_index_put_impl_": lambda d: written(
-            d, lambda t: t[0].index_put_([LABELS.to(d)], ones(d, 3))
-        ),
         "_unique2": lambda d: LABELS.to(d).unique(return_counts=True),
         "linear": inference,
         "nll_loss_backward": lambda d: gradient(
             d, lambda x: F.cross_entropy(x, LABELS.to(d), reduction="none")
         ),
-        "mul_": lambda d: written(d, lambda t: t.mul_((X > 0).to(d))),
+        "mul": lambda d: written(d, lambda t: t.mul_((X > 0).to(d))),
     },
     "ocl": {
         "sum": lambda d: X.to(d).logsumexp(1),

@@ -172,7 +172,7 @@ class HalfGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * (ctx.saved_tensors[0] > 0) / 2
+        return grad * (ctx.saved_tensors[0] > 0).float() / 2
 
 
 @pytest.mark.parametrize(

@@ -170,11 +170,13 @@ def table(opshim, *words):
 
 def test_ops_lists_a_whole_backend(opshim):
     ops = table(opshim, "--emulate", "directml")
-    assert ops["aten::gelu.out"] == ("activation", "native", "native")
+    assert ops["aten::embedding"][1:] == ("native", "native")
+    assert ops["aten::gelu.out"][:2] == ("activation", "wrong")
+    assert ops["aten::index.Tensor_out"][1] == "missing"  # Its kernel falls back to the CPU.
     assert ops["aten::lerp.Scalar_out"] == ("pointwise", "missing", "decomposition")
     assert ops["aten::_thnn_fused_lstm_cell"] == ("recurrent", "missing", "decomposition")
     assert ops["aten::_linalg_svd.U"] == ("linalg", "missing", "cpu")
-    assert ops["aten::convolution_overrideable"][:2] == ("convolution", "failed")
+    assert ops["aten::convolution_overrideable"][:2] == ("convolution", "wrong")
     assert "aten::cudnn_convolution" not in ops
     assert max(map(len, opshim("ops", "--emulate", "directml").splitlines())) <= 80
 

@@ -38,8 +38,13 @@ class Outlook:
 
     def __init__(self, profile: Profile, without: frozenset[str] = frozenset()) -> None:
         self.profile = profile
-        self._kernels = (profile.kernels | profile.autograd_kernels) - without
         self._faults = rules_for(profile.faults, profile.version)
+        on_the_cpu = {
+            op.name()
+            for op, faults in self._faults.items()
+            if any(fault.status == "missing" and not fault.condition for fault in faults)
+        }
+        self._kernels = (profile.kernels | profile.autograd_kernels) - without - on_the_cpu
 
     def has(self, name: str) -> bool:
         return name in self._kernels
