@@ -34,9 +34,7 @@ def test_every_shipped_rule_can_be_met(name):
     profile = load_profile(name)
     for fault in profile.faults:
         assert fault.reason
-        assert fault.evidence == (
-            "reported" if profile.backend in ("directml", "mps") else "observed"
-        )
+        assert fault.evidence == ("reported" if name in ("directml-0.2.0", "mps") else "observed")
         assert fault.torch_versions or rules_for([fault], profile.version), fault
 
 

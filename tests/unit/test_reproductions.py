@@ -1,16 +1,15 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from benchmarks import workloads
 from opshim._torch.modes import Mode
+from opshim.backends.live import Backend
 from opshim.compare.reference import is_checkable
 from opshim.routing.reproduction import reproduce
 from tests.verifying import run_reproduction
 
 aten = torch.ops.aten
-VULKAN = SimpleNamespace(name="vulkan", device_type="vulkan", emulated=False, key="PrivateUse1")
+VULKAN = Backend("vulkan", "vulkan", "PrivateUse1")
 CPU = torch.device("cpu")
 
 

@@ -62,8 +62,11 @@ def _as_volumes(images: Tensor, batch: int) -> Tensor:
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     depth = _Depth(x, weight, settings)
 
+    # Called by name, as the router does not decompose an op inside its own decomposition.
+    in_2d: Any = transposed_convolution if depth.transposed else aten.convolution
+
     def convolve(planes: Tensor, kernel: Tensor) -> Tensor:
-        images = aten.convolution(_as_images(planes), kernel.contiguous(), None, *depth.plane)
+        images = in_2d(_as_images(planes), kernel.contiguous(), None, *depth.plane)
         return _as_volumes(images, len(x))
 
     kernels = weight.unbind(2)
@@ -88,9 +91,11 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) ->
     to_input, to_weight = [], []
     for k, kernel in enumerate(weight.unbind(2)):
         fine = _as_images(depth.under(padded, k))
-        pair = (fine, coarse) if depth.transposed else (coarse, fine)
-        mask = [wants_input, wants_weight, False]
-        found = aten.convolution_backward(*pair, kernel.contiguous(), None, *depth.plane, mask)
+        in_2d = *depth.plane, [wants_input, wants_weight, False]
+        if depth.transposed:
+            found = transposed_backward(fine, coarse, kernel, *in_2d)
+        else:
+            found = aten.convolution_backward(coarse, fine, kernel.contiguous(), None, *in_2d)
         to_input.append(_as_volumes(found[0], len(x)) if wants_input else found[0])
         to_weight.append(found[1])
     gathered = sum if depth.transposed else depth.overlaid
