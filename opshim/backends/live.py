@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib import metadata
 from typing import Any
 
@@ -86,7 +86,7 @@ class Backend:
             return self.profile.kernels
         if not self._is_patched:
             self._kernels = registered(self.key)
-        return frozenset(name for name in self._kernels if not name.startswith("c10d::"))
+        return _without_collectives(self._kernels)
 
     def autograd_kernels(self) -> frozenset[str]:
         if not self._is_patched:
@@ -141,6 +141,11 @@ class Backend:
             "version": self.version,
             "device": self.device_name,
         }
+
+
+@lru_cache(maxsize=4)
+def _without_collectives(names: frozenset[str]) -> frozenset[str]:
+    return frozenset(name for name in names if not name.startswith("c10d::"))
 
 
 @cache
