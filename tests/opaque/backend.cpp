@@ -1,5 +1,6 @@
 // A PrivateUse1 backend that behaves as torch-directml does, on host memory: opaque tensors with
-// no storage and no allocator, a few kernels, torch's C++ CPU fallback, and planted faults.
+// no storage and no allocator, views that are partly copies, kernels that replace what they should
+// write, torch's C++ CPU fallback, and planted faults.
 #include <ATen/OpaqueTensorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
@@ -12,14 +13,22 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <memory>
 #include <mutex>
 
 namespace {
 
 using at::Tensor;
-struct Handle {
+
+// A tensor and those detached from it share a node. A view at an offset has memory of its own,
+// which is kept in step with the one node that it was taken from.
+struct Node {
   Tensor data;
+  std::shared_ptr<Node> parent;
+  int64_t offset = 0;
+  std::vector<std::weak_ptr<Node>> children;
 };
+using Handle = std::shared_ptr<Node>;
 using Impl = at::OpaqueTensorImpl<Handle>;
 using Ints = at::IntArrayRef;
 using Stack = torch::jit::Stack;
@@ -62,9 +71,38 @@ bool is_opaque(const Tensor& tensor) {
   return tensor.defined() && tensor.device().type() == kType;
 }
 
+Handle node_of(const Tensor& tensor) {
+  return static_cast<Impl*>(tensor.unsafeGetTensorImpl())->opaque_handle();
+}
+
 Tensor host(const Tensor& tensor) {
-  if (!is_opaque(tensor)) return tensor;
-  return static_cast<Impl*>(tensor.unsafeGetTensorImpl())->opaque_handle().data;
+  return is_opaque(tensor) ? node_of(tensor)->data : tensor;
+}
+
+int64_t span(Ints sizes, Ints strides) {
+  int64_t reach = 1;
+  for (size_t i = 0; i < sizes.size(); ++i) reach += (sizes[i] - 1) * strides[i];
+  return reach;
+}
+
+void refresh_children(const Node& node) {
+  for (const auto& weak : node.children) {
+    if (Handle child = weak.lock()) {
+      int64_t reach = span(child->data.sizes(), child->data.strides());
+      child->data.as_strided({reach}, {1}).copy_(node.data.as_strided({reach}, {1}, child->offset));
+      refresh_children(*child);
+    }
+  }
+}
+
+void publish(const Tensor& written) {
+  if (!is_opaque(written)) return;
+  Handle node = node_of(written);
+  for (; node->parent; node = node->parent) {
+    const Tensor& data = node->data;
+    node->parent->data.as_strided(data.sizes(), data.strides(), node->offset).copy_(data);
+  }
+  refresh_children(*node);
 }
 
 // Copies the hidden tensor's geometry to the opaque one, which an out= call may have resized.
@@ -75,7 +113,7 @@ void sync(const Tensor& tensor) {
   impl->set_custom_sizes_strides(c10::TensorImpl::SizesStridesPolicy::Default);
   bool allowed = impl->allow_tensor_metadata_change();
   impl->set_allow_tensor_metadata_change(true);
-  impl->set_sizes_and_strides(data.sizes(), data.strides(), data.storage_offset());
+  impl->set_sizes_and_strides(data.sizes(), data.strides(), 0);
   impl->set_allow_tensor_metadata_change(allowed);
 }
 
@@ -83,14 +121,14 @@ void sync(const Tensor& tensor) {
 // with DirectML's "Cannot set version_counter for inference tensor".
 Tensor wrap(const Tensor& data) {
   if (!data.defined()) return data;
-  if (data.is_complex() || data.dim() > 8) {
+  if (data.is_complex() || data.scalar_type() == at::kBFloat16 || data.dim() > 8) {
     std::fputs("Invalid or unsupported data type, or too many dimensions\n", stderr);
     std::abort();
   }
   TORCH_CHECK(data.scalar_type() != at::kDouble, "The GPU does not support Double (Float64)");
   Tensor tensor = at::detail::make_tensor<Impl>(
-      c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), data.dtype(), kDevice, Handle{data},
-      data.sizes());
+      c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), data.dtype(), kDevice,
+      std::make_shared<Node>(Node{data}), data.sizes());
   sync(tensor);
   return tensor;
 }
@@ -118,7 +156,10 @@ void native(const c10::OperatorHandle& op, Stack* stack) {
     value = to_host(value);
   }
   op.callBoxed(stack);
-  for (const Tensor& tensor : written) sync(tensor);
+  for (const Tensor& tensor : written) {
+    sync(tensor);
+    publish(tensor);
+  }
   for (size_t i = 0; i < schema.returns().size(); ++i) {
     c10::IValue& value = (*stack)[first + i];
     if (value.isTensor()) value = i < written.size() ? written[i] : wrap(value.toTensor());
@@ -133,7 +174,53 @@ void fallback(const c10::OperatorHandle& op, Stack* stack) {
 Tensor copy_from(const Tensor& source, const Tensor& target, bool /*non_blocking*/) {
   at::AutoDispatchBelowADInplaceOrView below;
   host(target).copy_(host(source));
+  publish(target);
   return target;
+}
+
+// The offset counts from the tensor, whose own offset always reads as zero.
+Tensor view_or_copy(const Tensor& self, Ints sizes, Ints strides, std::optional<int64_t> offset) {
+  at::AutoDispatchBelowADInplaceOrView below;
+  Handle parent = node_of(self);
+  int64_t start = parent->data.storage_offset() + offset.value_or(0);
+  Tensor view = parent->data.as_strided(sizes, strides, start);
+  if (!offset.value_or(0) || !view.numel()) return wrap(view);
+  Tensor run = parent->data.as_strided({span(sizes, strides)}, {1}, start).clone();
+  Tensor result = wrap(run.as_strided(sizes, strides));
+  node_of(result)->parent = parent;
+  node_of(result)->offset = start;
+  parent->children.push_back(node_of(result));
+  return result;
+}
+
+std::vector<Tensor> split_into_copies(const Tensor& self, int64_t size, int64_t dim) {
+  at::AutoDispatchBelowADInplaceOrView below;
+  std::vector<Tensor> parts = host(self).split(size, dim);
+  for (Tensor& part : parts) part = wrap(part.clone());
+  return parts;
+}
+
+// A broadcast repeats the first element, and a CPU target is replaced.
+Tensor& faulty_copy(Tensor& self, const Tensor& source, bool non_blocking) {
+  at::AutoDispatchBelowADInplaceOrView below;
+  if (self.is_cpu()) return self = host(source).to(self.scalar_type()).expand_as(self).clone();
+  bool broadcasts = source.sizes() != self.sizes() && source.numel();
+  copy_from(broadcasts ? host(source).flatten()[0] : source, self, non_blocking);
+  return self;
+}
+
+Tensor& masked_fill_by_replacing(Tensor& self, const Tensor& mask, const at::Scalar& value) {
+  at::AutoDispatchBelowADInplaceOrView below;
+  return self = wrap(host(self).masked_fill(host(mask), value));
+}
+
+Tensor& neg_replacing_an_empty_out(const Tensor& self, Tensor& out) {
+  at::AutoDispatchBelowADInplaceOrView below;
+  count("aten::neg.out");
+  if (!out.numel()) return out = wrap(host(self).neg());
+  TORCH_CHECK(out.sizes() == self.sizes(), "The size of tensor a must match the size of tensor b");
+  copy_from(host(self).neg(), out, false);
+  return out;
 }
 
 Tensor copy_from_and_resize(const Tensor& source, const Tensor& target) {
@@ -176,6 +263,20 @@ Tensor self_of(const c10::OperatorHandle& op, Stack* stack) {
 void refuses_uint8(const c10::OperatorHandle& op, Stack* stack) {
   TORCH_CHECK(self_of(op, stack).scalar_type() != at::kByte, "The parameter is incorrect.");
   native(op, stack);
+}
+
+void cannot_grow(const c10::OperatorHandle& op, Stack* stack) {
+  auto sizes = torch::jit::peek(*stack, 1, op.schema().arguments().size()).toIntVector();
+  TORCH_CHECK(c10::multiply_integers(sizes) <= self_of(op, stack).numel(),
+              "The size of tensor a must match the size of tensor b");
+  native(op, stack);
+}
+
+void makes_bool_of_float_times_bool(const c10::OperatorHandle& op, Stack* stack) {
+  bool by_bool = torch::jit::peek(*stack, 1, 3).toTensor().scalar_type() == at::kBool;
+  native(op, stack);
+  at::AutoDispatchBelowADInplaceOrView below;
+  if (by_bool) copy_from(host(stack->back().toTensor()).ne(0), stack->back().toTensor(), false);
 }
 
 void refuses_strides(const c10::OperatorHandle& op, Stack* stack) {
@@ -223,19 +324,26 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   for (const char* name :
        {// Memory and views.
-        "empty.memory_format", "empty_strided", "resize_", "_local_scalar_dense", "alias",
-        "as_strided", "as_strided_", "view", "_unsafe_view", "_reshape_alias", "unfold",
+        "empty.memory_format", "empty_strided", "_local_scalar_dense", "alias",
+        "as_strided_", "view", "_unsafe_view", "_reshape_alias", "unfold",
         "fill_.Scalar", "zero_",
         // Random numbers come from the CPU's generator.
         "uniform_", "normal_", "bernoulli_.float", "random_.from",
         // Arithmetic.
-        "add.out", "sub.out", "mul.out", "div.out", "neg.out", "sqrt.out", "exp.out", "log.out",
+        "add.out", "sub.out", "div.out", "sqrt.out", "exp.out", "log.out",
         "tanh.out", "sigmoid.out", "addcmul.out", "addcdiv.out", "pow.Tensor_Scalar_out",
         "gt.Scalar_out", "eq.Tensor_out", "where.self", "mean.out", "mm.out", "addmm.out",
         "bmm.out", "cat.out", "relu", "threshold_backward.grad_input", "_softmax.out",
         "_log_softmax.out"}) {
     m.impl(name, boxed<&native>());
   }
+  m.impl("as_strided", &view_or_copy);
+  m.impl("split.Tensor", &split_into_copies);
+  m.impl("resize_", boxed<&cannot_grow>());
+  m.impl("copy_", &faulty_copy);
+  m.impl("masked_fill_.Scalar", &masked_fill_by_replacing);
+  m.impl("neg.out", &neg_replacing_an_empty_out);
+  m.impl("mul.out", boxed<&makes_bool_of_float_times_bool>());
   m.impl("_copy_from", &copy_from);
   m.impl("_copy_from_and_resize", &copy_from_and_resize);
   m.impl("convolution_overrideable", &convolution);

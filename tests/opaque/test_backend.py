@@ -217,7 +217,7 @@ def test_a_live_audit_and_its_reports(device, tmp_path, capsys):
     data = report.to_dict()
     assert (data["backend"]["name"], data["backend"]["emulated"]) == ("directml", False)
     assert {p for row in data["ops"] for p in row["phases"]} == {"forward", "backward", "optimizer"}
-    assert not rows(report, status="wrong") and not rows(report, route="none")
+    assert not report.faults and not rows(report, route="none")
     gap = rows(report, status="missing")[0].op
     for suffix in ("json", "md", "html"):
         report.save(path := tmp_path / f"report.{suffix}")

@@ -1,0 +1,1 @@
+from tests.shared.views_and_writes import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.shared.same_gaps import *  # noqa: F403
