@@ -89,7 +89,9 @@ def run(args: argparse.Namespace) -> int:
             steps=args.steps,
         )
         report = outcome.report
-        if report is not None and computed_anything(report):
+        if report is not None:
+            report.command, report.arguments = _command(args, profile), list(args.script_args)
+        if report is not None and (computed_anything(report) or report.stopped_in):
             reports.append(report)
         elif not outcome.interrupted:
             if report is None:
@@ -103,6 +105,15 @@ def run(args: argparse.Namespace) -> int:
     if reports:
         emit(reports[0] if len(profiles) == 1 else Comparison(reports), args)
     return 130 if outcome.interrupted else _status(reports, args.fail_under)
+
+
+def _command(args: argparse.Namespace, profile: str | None) -> list[str]:
+    """The words that repeat this audit, without its output options and the script's arguments."""
+    options = [("--input", spec) for spec in args.input]
+    options += [("--backend", args.backend), ("--emulate", profile)]
+    words = [word for option in options if option[1] is not None for word in option]
+    verify = {True: ["--verify"], "once": ["--verify=once"], False: ["--no-verify"]}
+    return ["audit", args.file, *words, *verify.get(args.verify, [])]
 
 
 def pinned_profile(profile: str | None) -> str | None:

@@ -1,12 +1,12 @@
 """Several reports side by side: one model on several backends."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opshim._base.errors import InputError
 from opshim._base.files import StrPath, read_json
-from opshim.report import schema, view
+from opshim.report import advice, schema, view
 from opshim.report.data import Report
 from opshim.report.document import Block, Cell, Column, Document, Heading, Line, Paragraph, Table
 from opshim.report.output import Renderable
@@ -43,7 +43,12 @@ class Comparison(Renderable):
             blocks.append(Paragraph(note if everyone else f"{', '.join(labels)}: {note}"))
         for facts in dict.fromkeys(view.environment_facts(r, device=False) for r in self.reports):
             blocks += [Paragraph(facts, "muted")] if facts else []
+        if self.reports:
+            blocks += advice.next_step(max(self.reports, key=_promise))
         return Document(f"opshim report: {count(len(self.reports), 'backend')}", blocks)
+
+    def published(self, format: str) -> Document:
+        return Comparison([replace(report, arguments=[]) for report in self.reports]).document()
 
     def _verdicts(self) -> Table:
         columns = [Column("backend"), Column("run"), Column("runs?")]
@@ -51,13 +56,14 @@ class Comparison(Renderable):
         lines = []
         for label, report in zip(self.labels, self.reports, strict=True):
             word, sentence = view.verdict(report)
-            gaps = len({row.op for row in report.gaps})
-            on_cpu = len({row.op for row in report.ops if row.route == "cpu"})
+            gaps, on_cpu = len(report.gaps), len(report.through_cpu_ops)
             shares = report.native_share, report.on_device_share
             cells = [Cell(label), Cell("emulated" if report.backend.get("emulated") else "live")]
             cells += [word, *(Cell(percent(share), value=share) for share in shares)]
             cells += [Cell(f"{number:,}", value=number) for number in (gaps, on_cpu)]
             problem = clip(report.error or sentence, 400) if word.tone == "bad" else ""
+            if report.stopped_in and report.stopped_in not in problem:
+                problem = f"In {clip(report.stopped_in, 200)}: {problem}"
             lines.append(Line(cells, problem, [Paragraph(problem)] if problem else []))
         return Table(columns, lines)
 
@@ -74,6 +80,12 @@ class Comparison(Renderable):
         ]
         key = "An empty cell: the run did not meet the op under that name."
         return [Heading("The route of each gap"), Table(columns, lines), Paragraph(key, "muted")]
+
+
+def _promise(report: Report) -> tuple[bool, float, float]:
+    """How good a choice the backend is for this model."""
+    runs = not (report.error or report.unserved)
+    return runs, report.on_device_share or 0, report.native_share or 0
 
 
 def _routes(report: Report) -> dict[str, Cell]:

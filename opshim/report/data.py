@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from opshim._base.errors import InputError
@@ -18,10 +18,16 @@ from opshim.report.view import describe
 class Report(Run, Renderable):
     """Every op that a run called on its device, and how each was served."""
 
+    markdown_limit = 20_000
+
     def document(self) -> Document:
         return describe(self)
 
+    def published(self, format: str) -> Document:
+        return describe(replace(self, arguments=[]), format)
+
     def to_dict(self) -> dict[str, Any]:
+        told = {"stopped_in": self.stopped_in, "command": [*self.command], "tracker": self.tracker}
         return {
             "format": schema.FORMAT,
             "backend": dict(self.backend),
@@ -39,6 +45,7 @@ class Report(Run, Renderable):
             "notes": list(self.notes),
             "ops": [row.to_dict() for row in self.ops],
             "faults": copy.deepcopy(self.faults),
+            **{key: value for key, value in told.items() if value},
         } | copy.deepcopy(self.extra)
 
     @classmethod
@@ -82,6 +89,9 @@ class Report(Run, Renderable):
             verified=schema.least_verified([part.verified for part in parts]),
             seconds=sum(part.seconds for part in parts),
             error="\n".join(distinct(part.error for part in parts if part.error)) or None,
+            stopped_in=next((part.stopped_in for part in parts if part.stopped_in), ""),
+            command=next((part.command for part in parts if part.command), []),
+            tracker=next((part.tracker for part in parts if part.tracker), ""),
             extra={key: value for part in reversed(parts) for key, value in part.extra.items()},
         )
 
@@ -92,7 +102,7 @@ class Report(Run, Renderable):
 
 def _split(cls: type, data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keys that are fields of `cls`, without the nulls, and the other keys."""
-    names = {part.name for part in fields(cls)} - {"extra"}
+    names = {part.name for part in fields(cls)} - {"extra", "arguments"}
     known = {key: value for key, value in data.items() if key in names and value is not None}
     return known, {key: value for key, value in data.items() if key not in names}
 

@@ -101,7 +101,7 @@ def _details(summary: str, body: str) -> str:
 def _left_out(total: int, kept: int | None, noun: str) -> Iterator[str]:
     if kept is not None and total > kept:
         number = count(total - kept, noun)
-        yield f"_{number} left out to fit a GitHub issue. The JSON format has everything._"
+        yield f"_{number} left out to keep this short. The JSON format has everything._"
 
 
 def _ever_shorter() -> Iterator[_Writer]:

@@ -51,6 +51,10 @@ class Renderable(ABC):
     @abstractmethod
     def to_dict(self) -> dict[str, Any]: ...
 
+    def published(self, format: str) -> Document:
+        """The document for `markdown` or `html`, which other people will read."""
+        return self.document()
+
     def to_json(self) -> str:
         # ASCII, so that no shell's redirection or code page can damage it.
         return json.dumps(self.to_dict(), indent=2) + "\n"
@@ -59,13 +63,13 @@ class Renderable(ABC):
         """Markdown that fits a GitHub issue, without home folders or user names."""
         from opshim.report import markdown, privacy
 
-        return markdown.render(privacy.anonymous(self.document()), self.markdown_limit)
+        return markdown.render(privacy.anonymous(self.published("markdown")), self.markdown_limit)
 
     def to_html(self) -> str:
         """One self-contained page, without home folders or user names."""
         from opshim.report import page, privacy
 
-        return page.render(privacy.anonymous(self.document()))
+        return page.render(privacy.anonymous(self.published("html")))
 
     def to_text(self, width: int = 80) -> str:
         """The table as plain text."""
@@ -107,4 +111,4 @@ class Renderable(ABC):
     def _repr_html_(self) -> str:
         from opshim.report import page, privacy
 
-        return page.fragment(privacy.anonymous(self.document()))
+        return page.fragment(privacy.anonymous(self.published("html")))

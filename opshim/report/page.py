@@ -94,7 +94,11 @@ def _table(table: doc.Table) -> str:
             cells.append(f'<td class="{column.kind} {cell.tone}{minor}"{value}>{content}</td>')
         rows.append(f"<tr>{''.join(cells)}</tr>\n")
     body = f"<thead><tr>{head}</tr></thead>\n<tbody>\n{''.join(rows)}</tbody>"
-    return f'<div class="scroll"><table>{body}</table></div>'
+    *others, last = table.columns
+    # A location is too long for a column, so it gets a line of its own under its row.
+    is_located = last.below and last.kind == "code"
+    layout = f' class="located" style="--columns:{len(others) - 1}"' if is_located else ""
+    return f'<div class="scroll"><table{layout}>{body}</table></div>'
 
 
 def _chart(chart: doc.Chart) -> str:

@@ -26,6 +26,9 @@ class Row:
     reason: str = ""
     reproduction: str = ""
     extra: dict[str, Any] = field(default_factory=dict)  # keys that this release does not know
+    #: `[module, line]` of a few calls. `modules` and `lines` do not say which go together.
+    places: list[list[str]] = field(default_factory=list)
+    io: list[str] = field(default_factory=list)
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -36,10 +39,19 @@ class Row:
         """Whether the backend could have served it, and opshim's kernels did as they are faster."""
         return self.reason == schema.FOR_SPEED and self.route in ("opencl", "decomposition")
 
+    @property
+    def known_places(self) -> list[list[str]]:
+        """`places`, or for a report that was saved without them, the pairs that are certain."""
+        if self.places:
+            return self.places
+        if len(self.lines) > 1 or not self.modules:
+            return [["", line] for line in self.lines] + [[name, ""] for name in self.modules]
+        return [[name, "".join(self.lines)] for name in self.modules]
+
     def to_dict(self) -> dict[str, Any]:
         data = asdict(self)
         extra = data.pop("extra")
-        return data | extra
+        return {k: v for k, v in data.items() if v or k not in ("places", "io")} | extra
 
     def _absorb(self, other: "Row") -> None:
         self.calls += other.calls
@@ -47,6 +59,9 @@ class Row:
         self.bytes_copied += other.bytes_copied
         self.phases = [phase for phase in schema.PHASES if phase in self.phases + other.phases]
         self.via = distinct(self.via + other.via)
+        self.io = [work for work in schema.IO if work in self.io + other.io]
+        if other.known_places:
+            self.places = distinct(self.known_places + other.known_places)[:_MOST_EXAMPLES]
         for name in ("modules", "lines", "signatures"):
             mine = getattr(self, name)
             most = max(len(mine), _MOST_EXAMPLES)
@@ -69,6 +84,18 @@ class Run:
     extra: dict[str, Any] = field(default_factory=dict)  # keys that this release does not know
     #: The `verify=` that held throughout the run. None if a saved report does not say.
     verified: bool | str | None = None
+    #: The op in which `error` arose, if it arose in one.
+    stopped_in: str = ""
+    #: What was run, as the words after `opshim`: `audit`, a file and options, or `run` and a file.
+    command: list[str] = field(default_factory=list)
+    #: The script's own arguments. They may hold a secret, so they are never saved or published.
+    arguments: list[str] = field(default_factory=list, compare=False)
+    #: The address at which the backend takes bug reports.
+    tracker: str = ""
+
+    @property
+    def is_emulated(self) -> bool:
+        return bool(self.backend.get("emulated"))
 
     def is_gap(self, row: Row) -> bool:
         """Whether a row was not the backend's own to serve, or was forced away from it."""
@@ -78,10 +105,16 @@ class Run:
     @property
     def gaps(self) -> list[Row]:
         """The rows that the backend did not serve: unserved ones first, then the costliest."""
-        return sorted(
-            filter(self.is_gap, self.ops),
-            key=lambda r: (r.route != "none", -r.seconds, -r.bytes_copied, -r.calls, r.key),
-        )
+        return self.ranked(filter(self.is_gap, self.ops))
+
+    def ranked(self, rows: Iterable[Row]) -> list[Row]:
+        """By time. An emulator's says nothing of the backend, so there by copies and calls."""
+
+        def rank(row: Row) -> tuple[Any, ...]:
+            cost = self.leaves(row) if self.is_emulated else row.seconds
+            return row.route != "none", -cost, -row.bytes_copied, -row.calls, row.key
+
+        return sorted(rows, key=rank)
 
     @property
     def unserved(self) -> list[Row]:
@@ -99,18 +132,28 @@ class Run:
     @property
     def on_device_ops(self) -> set[str]:
         """The ops that were always served, and never by a copy to the CPU."""
-        left = (row for row in self.ops if row.route in ("cpu", "none") or self._copied(row))
+        left = (row for row in self.ops if row.route == "none" or self.leaves(row))
         return self.op_names - {row.op for row in left}
 
-    def _copied(self, row: Row) -> bool:
-        return row.bytes_copied > 0 and self.is_gap(row)
+    @property
+    def through_cpu_ops(self) -> set[str]:
+        return {row.op for row in self.ops if self.leaves(row)}
+
+    def leaves(self, row: Row) -> bool:
+        """Whether its calls went through the CPU."""
+        return row.route == "cpu" or (row.bytes_copied > 0 and self.is_gap(row))
 
     def _share(self, ops: set[str]) -> float | None:
+        if self.error and ops == self.op_names:
+            return None  # Nothing is known of the ops that the run did not reach.
         return len(ops) / len(self.op_names) if self.traced and self.ops else None
 
     @property
     def native_share(self) -> float | None:
-        """The fraction of distinct ops that ran natively. None for an untraced or empty run."""
+        """The fraction of distinct ops that ran natively.
+
+        None for an untraced or empty run, and in place of 1 for a run that an error cut short.
+        """
         return self._share(self.native_ops)
 
     @property

@@ -15,6 +15,8 @@ SIZE_LIMIT = 64 * 2**20
 STATUSES = ("native", "missing", "failed", "wrong")
 ROUTES = ("native", "custom", "decomposition", "opencl", "cpu", "none")
 PHASES = ("forward", "backward", "optimizer")
+#: Work on checkpoints, which is no phase of a step. Earlier releases refuse any further phase.
+IO = ("save", "load")
 #: How a run's results were checked against the CPU's, from the least to the most.
 VERIFIED = (False, "once", True)
 #: The reason of a row that the backend could have served. It is no gap.
@@ -27,6 +29,8 @@ _Texts = Annotated[tuple[str, ...], Meta(description="a list of strings")]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1, description="a whole number, 0 or more")]
 _Time = Annotated[float, Meta(ge=0, lt=2.0**63, description="a number, 0 or more")]
 _Phase = Annotated[str, one_of(PHASES, "a phase")]
+_Io = Annotated[str, one_of(IO, "save or load")]
+_Places = Annotated[tuple[tuple[str, str], ...], Meta(description="a list of [module, line]")]
 _Once = Annotated[str, one_of(("once",), '"once"')]
 
 
@@ -41,6 +45,9 @@ class _Report:
     verified: Annotated[bool | _Once, Meta(description='true, false or "once"')] = False
     seconds: _Time = 0
     error: _Text = ""
+    stopped_in: _Text = ""
+    command: _Texts = ()
+    tracker: _Text = ""
 
 
 @dataclass
@@ -66,6 +73,8 @@ class _Row:
     signatures: _Texts = ()
     reason: _Text = ""
     reproduction: _Text = ""
+    places: _Places = ()
+    io: Annotated[tuple[_Io, ...], Meta(description=f"a list of {', '.join(IO)}")] = ()
 
 
 def least_verified(levels: list[Any]) -> Any:

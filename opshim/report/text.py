@@ -1,5 +1,6 @@
 """Numbers as people read them, and other people's text made safe to show."""
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -30,6 +31,14 @@ def clip(text: str, length: int) -> str:
     if len(text) <= length:
         return text
     return f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+
+
+def near(path: str) -> str:
+    """A path without the folder that the reader is in."""
+    try:
+        return path.removeprefix(os.getcwd() + os.sep)
+    except OSError:  # That folder has been deleted.
+        return path
 
 
 def some(items: Sequence[str], most: int) -> str:

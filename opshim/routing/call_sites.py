@@ -1,12 +1,14 @@
 """Where in the user's program an op is called: its phase, module and source line."""
 
 import os
+import re
 import sys
 import sysconfig
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from enum import Enum
 from functools import cache, wraps
 from itertools import islice, pairwise
 from types import CodeType, FrameType
@@ -23,10 +25,18 @@ from opshim._base.package import FOLDER
 from opshim._base.patches import record
 from opshim._torch.modes import MODULE_CALL, graph_task
 
-FORWARD, BACKWARD, OPTIMIZER = 1, 2, 4
+FORWARD, BACKWARD, OPTIMIZER, SAVE, LOAD = 1, 2, 4, 8, 16
 PHASES = {FORWARD: "forward", BACKWARD: "backward", OPTIMIZER: "optimizer"}
+IO = {SAVE: "save", LOAD: "load"}
 # Clipping and unscaling gradients belong to the optimizer's step, though they run outside it.
 _STEP_HELPERS = ("clip_grad.py", "grad_scaler.py")
+# The functions of torch, safetensors and the training libraries that save or load weights.
+_SAVING = re.compile(r"_?(legacy_)?save(_\w+)?|(get_)?state_dict|__reduce_ex__")
+_LOADING = re.compile(r"_?(legacy_)?load(_\w+)?|from_pretrained")
+_NOT_SAVING = ("save_for_backward", "save_for_forward")
+_DEEPEST_LOOK = 48
+# Code that Python or torch.fx generated has no file to look at.
+_GENERATED = ("<frozen", "<string>", "<eval_with_key")
 
 
 class _Stepping(threading.local):
@@ -35,6 +45,12 @@ class _Stepping(threading.local):
 
 
 _stepping = _Stepping()
+
+
+class _Owner(Enum):
+    USER = "user"
+    LIBRARY = "library"
+    RUNTIME = "Python, torch or opshim"
 
 
 class Place(NamedTuple):
@@ -55,11 +71,28 @@ def _phase_by_stack() -> int:
         if any(frame.f_code is _stepping.code for frame in _frames()):
             return OPTIMIZER
         _stepping.code = None  # The step raised, so its closing hook never ran.
-    for frame in islice(_frames(), 24):
+    for frame in islice(_frames(), _DEEPEST_LOOK):
         code = frame.f_code
-        if code.co_filename.endswith(_STEP_HELPERS) and code.co_name != "scale":
-            return OPTIMIZER
+        if code is MODULE_CALL:
+            break
+        if phase := _phase_of(code.co_filename, code.co_name):
+            return phase
     return FORWARD
+
+
+@cache
+def _phase_of(filename: str, function: str) -> int:
+    """The phase that a function stands for, or 0."""
+    if filename.endswith(_STEP_HELPERS) and function != "scale":
+        return OPTIMIZER
+    # The user's own `load_batch` may do anything, and so may opshim's helpers.
+    if _owner(filename) is _Owner.USER or filename.startswith(f"{FOLDER}{os.sep}"):
+        return 0
+    if _SAVING.fullmatch(function) and function not in _NOT_SAVING:
+        return SAVE
+    # `model.to(device)` loads the weights too.
+    moves_weights = function == "_apply" and filename == MODULE_CALL.co_filename
+    return LOAD if moves_weights or _LOADING.fullmatch(function) else 0
 
 
 def follow_optimizers(stack: ExitStack) -> None:
@@ -91,13 +124,19 @@ def _outside_the_step(closure: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def place() -> Place:
-    """The module that is running, such as `Net.blocks.0.norm`, and the user's nearest line."""
-    line, modules = "", []
+    """The module that is running, such as `Net.blocks.0.norm`, and the user's nearest line.
+
+    An installed library's line stands in only where none of the user's code is running.
+    """
+    lines: dict[_Owner, str] = {}
+    modules = []
     for frame in _frames():
-        if frame.f_code is MODULE_CALL:
+        code = frame.f_code
+        if code is MODULE_CALL:
             modules.append(frame.f_locals["self"])
-        elif not line and _is_the_users(frame.f_code.co_filename):
-            line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        elif (owner := _owner(code.co_filename)) not in lines:
+            lines[owner] = f"{code.co_filename}:{frame.f_lineno}"
+    line = lines.get(_Owner.USER) or lines.get(_Owner.LIBRARY, "")
     modules.reverse()
     names = [type(module).__name__ for module in modules[:1]]
     names += [_name_within(parent, child) for parent, child in pairwise(modules)]
@@ -111,12 +150,23 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def main_script() -> str:
+    """The user's file that this process runs. Empty in a notebook, or under a tool like pytest."""
+    path = getattr(sys.modules.get("__main__"), "__file__", None)
+    is_script = isinstance(path, str) and path.endswith((".py", ".pyw"))
+    return str(path) if is_script and _owner(path) is _Owner.USER else ""
+
+
 @cache
-def _is_the_users(filename: str) -> bool:
-    ours = f"{FOLDER}{os.sep}", os.path.dirname(torch.__file__) + os.sep
-    if filename.startswith((*ours, "<frozen")):
-        return False
-    return "site-packages" in filename or not filename.startswith(sysconfig.get_path("stdlib"))
+def _owner(filename: str) -> _Owner:
+    # Launchers such as `opshim` and `pytest` are in the scripts folder.
+    runtime = FOLDER, os.path.dirname(torch.__file__), sysconfig.get_path("scripts")
+    if filename.startswith((*(f"{folder}{os.sep}" for folder in runtime), *_GENERATED)):
+        return _Owner.RUNTIME
+    if re.search(r"[\\/](site|dist)-packages[\\/]", filename):
+        return _Owner.LIBRARY
+    is_standard = filename.startswith(sysconfig.get_path("stdlib") + os.sep)
+    return _Owner.RUNTIME if is_standard else _Owner.USER
 
 
 def _name_within(parent: nn.Module, child: nn.Module) -> str:

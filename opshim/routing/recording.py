@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,10 +11,12 @@ from opshim._torch.modes import backward_node, graph_task, next_node_number
 from opshim._torch.ops import Op
 from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
+from opshim.backends.registry import spec_of
 from opshim.report import Report, Row
-from opshim.routing.call_sites import PHASES, Place, place, with_phase
+from opshim.routing.call_sites import IO, PHASES, Place, main_script, place, with_phase
 from opshim.routing.gaps import Gap
 
+T = TypeVar("T")
 #: Looking at the stack is slow, so only an op's first calls are asked where they come from.
 LOCATED_CALLS = 32
 # Backward meets the first layers last, and only their nodes have a known place.
@@ -32,16 +34,15 @@ class Tally:
         self.seconds = 0.0
         self.reason = self.reproduction = ""
         self.via: dict[Op, None] = {}
-        self.modules: list[str] = []
-        self.lines: list[str] = []
+        self.places: list[Place] = []
         self.signatures: list[str] = []
 
     def add_example(self, signature: str) -> None:
         _keep(self.signatures, signature)
 
     def add_place(self, found: Place) -> None:
-        _keep(self.modules, found.module)
-        _keep(self.lines, found.line)
+        if any(found):
+            _keep(self.places, found)
 
     def absorb(self, other: "Tally") -> None:
         self.calls += other.calls
@@ -51,12 +52,12 @@ class Tally:
         self.reason = self.reason or other.reason
         self.reproduction = self.reproduction or other.reproduction
         self.via.update(other.via)
-        for name in ("modules", "lines", "signatures"):
+        for name in ("places", "signatures"):
             for example in getattr(other, name):
                 _keep(getattr(self, name), example)
 
 
-def _keep(examples: list[str], example: str) -> None:
+def _keep(examples: list[T], example: T) -> None:
     if example and len(examples) < _MOST_EXAMPLES and example not in examples:
         examples.append(example)
 
@@ -85,7 +86,8 @@ class Recorder:
         tally.seconds += seconds
         tally.bytes_copied += copied
         tally.reason = tally.reason or gap.reason
-        tally.phases = with_phase(tally.phases)
+        # A known phase spares the look at the stack, which alone tells saving from forward.
+        tally.phases |= with_phase(0 if tally.calls <= LOCATED_CALLS else tally.phases)
         if tally.calls <= _LOCATED_BACKWARD_CALLS:
             if graph_task() != -1:
                 node = backward_node()
@@ -129,11 +131,14 @@ class Recorder:
             environment=environment(),
             faults=[f.to_dict() for found in self.faults.values() for f in found.values()],
             notes=notes,
+            command=["run", script] if (script := main_script()) else [],
+            tracker=spec_of(self.backend.name).tracker,
             **fields,
         )
 
 
 def _row(key: tuple[str, str, str], tally: Tally) -> Row:
+    places = [list(found) for found in list(tally.places)]
     return Row(
         *key,
         calls=tally.calls,
@@ -141,8 +146,10 @@ def _row(key: tuple[str, str, str], tally: Tally) -> Row:
         via=[op.name() for op in list(tally.via)],
         seconds=tally.seconds,
         bytes_copied=tally.bytes_copied,
-        modules=list(tally.modules),
-        lines=list(tally.lines),
+        modules=list(dict.fromkeys(module for module, _ in places if module)),
+        lines=list(dict.fromkeys(line for _, line in places if line)),
+        places=places,
+        io=[name for bit, name in IO.items() if tally.phases & bit],
         signatures=list(tally.signatures),
         reason=tally.reason,
         reproduction=tally.reproduction,

@@ -10,6 +10,7 @@ from opshim._base.errors import DeviceError, InputError
 from opshim.script import model_file, program
 from opshim.script.job import Job, Program
 from opshim.script.process import Process
+from opshim.session import in_flight
 
 
 def main(order: str) -> int:
@@ -18,6 +19,7 @@ def main(order: str) -> int:
     job, what = pickle.loads(Path(order).read_bytes())
     # DirectML aborts the process on some inputs. This shows the line that it happened on.
     faulthandler.enable()
+    in_flight.write_to(job.in_flight)
     try:
         process = Process(job)
         program.prepare(what)
@@ -34,7 +36,7 @@ def main(order: str) -> int:
     except model_file.UsageError as error:
         return _refuse(job, error)
     except BaseException as error:
-        process.error = program.describe_failure(error)
+        process.fail(error)
         if not isinstance(error, SystemExit):
             program.show_failure(error)
     return 0

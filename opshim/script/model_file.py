@@ -3,8 +3,9 @@
 import ast
 import inspect
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from importlib import import_module
 from itertools import takewhile
@@ -22,6 +23,7 @@ from opshim.script.process import Process
 from opshim.session.auditing import train
 
 _EXAMPLE = "--input 8x3x224x224"
+_IMPORT = re.compile(r"^[ \t]*(?:from|import)[ \t]+(\.*)(\w*)", re.MULTILINE)
 
 
 class UsageError(InputError):
@@ -59,14 +61,42 @@ def require_inputs(what: Program, process: Process) -> None:
 
 
 def _import(path: Path) -> ModuleType:
-    """The file as a module: as a part of its package, if it is in one."""
-    sys.path.append(os.getcwd())  # It may name its neighbours from the project's root.
+    """The file as a module: as a part of the packages around it, so far as it uses them."""
     folders = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
-    names = [folder.name for folder in reversed(folders)]
-    if folders and all(map(str.isidentifier, [*names, path.stem])) and names[0] not in sys.modules:
-        sys.path.insert(0, str(folders[-1].parent))
+    depth = _packages_used(path, folders)
+    if folders:
+        sys.path.insert(0, str(folders[max(depth, 1) - 1].parent))
+    # It may name its neighbours from the project's root.
+    sys.path += [os.getcwd(), *(str(folder.parent) for folder in folders)]
+    names = [folder.name for folder in reversed(folders[:depth])]
+    if names and all(map(str.isidentifier, [*names, path.stem])) and names[0] not in sys.modules:
         return import_module(".".join([*names, path.stem]).removesuffix(".__init__"))
     return program.execute(str(path), f"{path.stem}_" if path.stem in sys.modules else path.stem)
+
+
+def _packages_used(path: Path, folders: list[Path]) -> int:
+    """How many of the enclosing packages, from the innermost, the code reaches by its imports.
+
+    Many a project's root has an `__init__.py` that nothing imports, and that no longer works.
+    """
+    depth, files = 0, [path]
+    while depth < len(folders):
+        reached = {package for file in files for package in _imported_folders(file, folders)}
+        needed = max((n for n, folder in enumerate(folders, 1) if folder in reached), default=0)
+        if needed <= depth:
+            break
+        depth = needed
+        files = list(folders[depth - 1].rglob("*.py")) if depth < len(folders) else []
+    return depth
+
+
+def _imported_folders(file: Path, folders: list[Path]) -> Iterator[Path]:
+    source = file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
+    for dots, name in _IMPORT.findall(source):
+        if dots:
+            yield from file.parents[len(dots) - 1 : len(dots)]
+        else:
+            yield from [folder for folder in folders if folder.name == name][:1]
 
 
 def _make_input(spec: InputSpec) -> Tensor:

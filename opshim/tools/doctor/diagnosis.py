@@ -25,7 +25,31 @@ class Diagnosis(Renderable):
 
     @property
     def _broken(self) -> list[dict[str, Any]]:
-        return [backend for backend in self.facts["backends"] if _is_broken(backend)]
+        return [backend for backend in self._installed if _is_broken(backend)]
+
+    @property
+    def _installed(self) -> list[dict[str, Any]]:
+        return [backend for backend in self.facts["backends"] if not self._lacks_gpu(backend)]
+
+    def _maker(self, backend: dict[str, Any]) -> str:
+        # A build for ROCm calls its devices cuda.
+        is_rocm = backend["name"] == "cuda" and "rocm" in self.facts["torch"]["version"]
+        return "AMD" if is_rocm else registry.spec_of(backend["name"]).maker
+
+    def _lacks_gpu(self, backend: dict[str, Any]) -> bool:
+        """Whether it only came with torch, for a make of GPU of which there is no sign here.
+
+        On Linux `pip install torch` brings CUDA to everyone. That is nothing to repair.
+        """
+        maker = self._maker(backend).lower()
+        gpus = [device for device in self.facts["opencl"]["devices"] if device["kind"] == "GPU"]
+        seen = any(maker in f"{gpu['name']} {gpu['platform']}".lower() for gpu in gpus)
+        return bool(maker) and _is_broken(backend) and not seen
+
+    def _state(self, backend: dict[str, Any]) -> str:
+        if self._lacks_gpu(backend):
+            return f"not used: it is for {self._maker(backend)} GPUs, and none was found"
+        return _backend(backend)
 
     @property
     def _slow(self) -> list[str]:
@@ -48,7 +72,7 @@ class Diagnosis(Renderable):
             ("platform", facts["platform"]),
         ]
         blocks: list[Block] = [self._verdict(), Facts(versions), Heading("Backends")]
-        backends = [(backend["name"], _backend(backend)) for backend in facts["backends"]]
+        backends = [(backend["name"], self._state(backend)) for backend in facts["backends"]]
         if torch.get("embeds"):
             backends.append(("emulated", ", ".join(shipped_profiles())))
         nothing = "Not known." if "torch" in self._slow else "None."
@@ -93,8 +117,8 @@ class Diagnosis(Renderable):
         if "problem" in torch:
             return
         for backend in self._broken:
-            yield from _repair(backend, torch["version"])
-        has_backend = len(self._broken) < len(self.facts["backends"])
+            yield from _repair(backend, torch["version"], self._maker(backend))
+        has_backend = len(self._broken) < len(self._installed)
         if not has_backend:
             yield from self._getting_a_device()
         if not torch["embeds"]:
@@ -120,16 +144,18 @@ class Diagnosis(Renderable):
             if "linux" in system and not opencl["devices"]:
                 text += " To try OpenCL on the CPU: `pip install pyopencl[pocl]`."
             yield text
+        else:
+            yield "Train on your GPU through OpenCL: `opshim run --backend opencl train.py`."
 
 
 def _is_broken(part: dict[str, Any]) -> bool:
     return "problem" in part and not part.get("timed_out")
 
 
-def _repair(backend: dict[str, Any], torch_version: str) -> Iterator[str]:
+def _repair(backend: dict[str, Any], torch_version: str, maker: str) -> Iterator[str]:
     name, package = backend["name"], backend["package"]
     if package == "torch":
-        yield f"This torch was built for {name}: to use that, install or update the GPU's driver."
+        yield f"This torch was built for {maker} GPUs, and cannot use yours: update its driver."
         return
     known = load_profile(name) if name in shipped_profiles() else None
     text = f"{package} needs {registry.spec_of(name).needs}, and the torch it was built for"
