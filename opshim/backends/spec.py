@@ -22,6 +22,10 @@ class BackendSpec:
     needs = "its driver"
     install_advice = ""
     systems: tuple[str, ...] = ()
+    #: The one maker whose GPUs it runs on, as OpenCL names it. Empty if it runs on any.
+    maker = ""
+    #: Where its maintainers take bug reports.
+    tracker = ""
     #: Whether it draws its random numbers from the CPU's generator.
     shares_cpu_generator = False
     #: Whether gloo can carry its tensors between processes by itself.

@@ -74,6 +74,11 @@ class Job:
         return self.spool / "start-again"
 
     @property
+    def in_flight(self) -> Path:
+        """Holds the name of the op that an audited script is running, padded with zeros."""
+        return self.spool / "in-flight"
+
+    @property
     def refusal(self) -> Path:
         """Holds the message of an error in the command's own arguments."""
         return self.spool / "refusal"

@@ -23,9 +23,11 @@ from opshim.backends import registry
 from opshim.report import Report, Row
 from opshim.script.job import Job
 from opshim.script.originals import keep_originals
+from opshim.script.program import describe_failure
 from opshim.script.steering import steer
 from opshim.script.stopping import StepLimit
 from opshim.session.auditing import audit_options
+from opshim.session.in_flight import raised_in
 
 _SECONDS_BETWEEN_SAVES = 0.5
 
@@ -36,6 +38,7 @@ class Process:
     def __init__(self, job: Job, *, is_worker: bool = False) -> None:
         self.job = job
         self.error: str | None = None
+        self._stopped_in = ""
         self.notes: list[str] = []
         self.device = self._open_device(quiet=is_worker)
         self._stack = stack = ExitStack()
@@ -70,7 +73,13 @@ class Process:
             ops=[row for row in rows if row.calls],
             notes=[*self.notes, *adopted, *report.notes],
             error=self.error or report.error,
+            stopped_in=self._stopped_in,
         )
+
+    def fail(self, error: BaseException) -> None:
+        """Note the exception that ended the script."""
+        self.error = describe_failure(error)
+        self._stopped_in = raised_in(error) if isinstance(error, Exception) else ""
 
     def save(self) -> None:
         """Leave the report where the job's first process will look for it."""

@@ -50,10 +50,10 @@ def run(what: Program, deliver: Callable[[Report], None], **settings: Any) -> in
     try:
         program.run(what)
     except SystemExit as error:
-        process.error = program.describe_failure(error)
+        process.fail(error)
         raise
     except BaseException as error:
-        process.error = program.describe_failure(error)
+        process.fail(error)
         program.show_failure(error)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0

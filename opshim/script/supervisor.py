@@ -20,7 +20,7 @@ from typing import Any
 
 from opshim._base import processes
 from opshim._base.errors import InputError
-from opshim.report import Report
+from opshim.report import Report, Row
 from opshim.script.job import Job, Program, combined
 from opshim.script.originals import kept_originals
 
@@ -57,8 +57,7 @@ def audit(program: Program, *, output_to_stderr: bool, **settings: Any) -> Outco
             if reports := job.reports():
                 outcome.report = report = combined(reports)
                 if outcome.status and not outcome.interrupted and not report.error:
-                    ending = processes.describe_exit(outcome.status)
-                    report.error = f"The script's process {ending}."
+                    _record_death(report, job, outcome.status)
             start_again = job.start_again.exists() and not job.found_none
         finally:
             failed = outcome.status != 0 or outcome.report is None or bool(outcome.report.error)
@@ -66,6 +65,17 @@ def audit(program: Program, *, output_to_stderr: bool, **settings: Any) -> Outco
     if start_again:
         return audit(program, output_to_stderr=output_to_stderr, found_none=True, **settings)
     return outcome
+
+
+def _record_death(report: Report, job: Job, status: int) -> None:
+    """Say how the process ended, and in which op, if a kernel took it down."""
+    ending = f"process {processes.describe_exit(status)}"
+    op = job.in_flight.read_bytes().rstrip(b"\0").decode(errors="replace")
+    report.error = f"The script's {ending}{f' while {op} was running' if op else ''}."
+    report.stopped_in = op
+    row = Row(op, "failed", "none", 1, reason=f"the {ending}")
+    if op and all(known.key != row.key for known in report.ops):
+        report.ops.append(row)
 
 
 def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tuple[int, bool]:

@@ -23,7 +23,7 @@ from opshim.report.schema import least_verified
 from opshim.routing import options
 from opshim.routing.failures import message_of
 from opshim.routing.recording import Recorder, environment
-from opshim.session import interception, scopes
+from opshim.session import in_flight, interception, scopes
 from opshim.session.tracing import Tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -80,6 +80,7 @@ class Session:
         self._closed: scopes.Scope | None = None
         self._seconds = 0.0
         self._error: str | None = None
+        self._stopped_in = ""
         #: How each block was verified, which an enclosing patch has a say in.
         self._verified: set[options.Verify] = set()
         self._printed: set[tuple[str, str, str]] = set()
@@ -100,6 +101,7 @@ class Session:
             "traced": self._options.trace,
             "seconds": seconds,
             "error": self._error,
+            "stopped_in": self._stopped_in,
         }
         facts["verified"] = least_verified([*self._verified] or [self._options.verify])
         found = [recorder.report(**facts) for recorder in sums.values()]
@@ -162,6 +164,7 @@ class Session:
                 thread.tracer.release()  # It stays on the other thread, with nothing to trace.
         failed = isinstance(error, Exception)
         self._error = f"{type(error).__name__}: {message_of(error)}" if failed and error else None
+        self._stopped_in = in_flight.raised_in(error if failed else None)
         if self._path is not None:
             self._save(self._path, quietly=error is not None)
         elif self._prints and not any(block.session._prints for block in blocks):

@@ -17,7 +17,7 @@ from opshim.routing.call_sites import with_phase
 from opshim.routing.recording import LOCATED_CALLS
 from opshim.routing.rescue import Rescuer
 from opshim.routing.router import TracedCall, traced
-from opshim.session import interception
+from opshim.session import in_flight, interception
 from opshim.session.scopes import Scope, own
 
 
@@ -30,7 +30,8 @@ class _Watch:
         self.router = router
         self.tally = router.native_tally(op)
         rescuer = router.helper(Rescuer)
-        self.rescue = partial(rescuer.call, op, rescuer.history(op), direct(op))
+        rescue = partial(rescuer.call, op, rescuer.history(op), direct(op))
+        self.rescue = in_flight.announcing(op, rescue)
         self.verify = None
         if router.options.verify:
             from opshim.routing.verify.verifier import Verifier

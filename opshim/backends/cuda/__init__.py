@@ -12,6 +12,8 @@ class Spec(BackendSpec):
     module = "torch"
     priority = 50
     served_by_gloo = True
+    maker = "NVIDIA"
+    tracker = "https://github.com/pytorch/pytorch/issues"
     undeclared_kernels = (*TORCHVISION_KERNELS, "torchvision::_deform_conv2d_backward")
 
     def driver(self, index: int) -> str:

@@ -25,6 +25,7 @@ class Spec(BackendSpec):
     device_type = "privateuseone"
     aliases = ("dml",)
     priority = 10
+    tracker = "https://github.com/microsoft/DirectML/issues"
     device_code = "torch_directml.device()"
     needs = "a DirectX 12 GPU with a current driver"
     install_advice = (

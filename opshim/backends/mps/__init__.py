@@ -9,6 +9,8 @@ from opshim.backends.spec import BackendSpec
 class Spec(BackendSpec):
     module = "torch"
     priority = 70
+    maker = "Apple"
+    tracker = "https://github.com/pytorch/pytorch/issues"
     # An emulated device reaches these aten ops, where torch sends MPS another way: to convolutions
     # and an LSTM of its own, and to a GRU made of plain ops.
     undeclared_kernels = (

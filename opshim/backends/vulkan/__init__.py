@@ -6,6 +6,7 @@ from opshim.backends.spec import BackendSpec
 class Spec(BackendSpec):
     module = "torchvulkan"
     priority = 20
+    tracker = "https://github.com/zainsharief/torchvulkan/issues"
     needs = "a Vulkan driver (with no GPU, Mesa's lavapipe)"
 
     def driver(self, index: int) -> str:

@@ -8,6 +8,8 @@ from opshim.backends.spec import BackendSpec
 class Spec(BackendSpec):
     module = "torch"
     priority = 60
+    maker = "Intel"
+    tracker = "https://github.com/intel/torch-xpu-ops/issues"
 
     def driver(self, index: int) -> str:
         found = self.package.xpu.get_device_properties(index)
