@@ -43,7 +43,7 @@ def _open(name: str) -> BinaryIO:
             return io.BytesIO(sys.stdin.buffer.read())
         return open(sys.stdin.fileno(), "rb", closefd=False)
     # No path holds either of these, and nearly every message does.
-    if ("::" in name or "Error: " in name) and not os.path.exists(name):
+    if ("::" in name or ": " in name) and not os.path.exists(name):
         return io.BytesIO(name.encode(errors="replace"))
     return open(name, "rb")
 

@@ -149,6 +149,21 @@ def test_a_crash_leaves_a_partial_report(audit, ending, cause):
     assert "aten::erfinv.out" in {row["op"] for row in report["ops"]}
 
 
+def test_an_abort_names_the_op_that_was_running(audit):
+    source = """
+import os, torch
+x = torch.ones(2).cuda()
+library = torch.library.Library("toy", "DEF")
+library.define("fall(Tensor x) -> Tensor")
+library.impl("fall", lambda x: os.abort(), "PrivateUse1")
+torch.ops.toy.fall(x)
+"""
+    done, report = audit(source, "--emulate", "ocl")
+    assert done.returncode == 1 and "while toy::fall was running" in report["error"]
+    assert (report["stopped_in"], report["summary"]["unserved"]) == ("toy::fall", 1)
+    assert report["command"][0] == "audit" and report["command"][2:] == ["--emulate", "ocl"]
+
+
 @pytest.mark.slow
 def test_a_backend_without_a_driver_gives_way_to_emulation(audit, tmp_path, monkeypatch):
     require("torchvulkan")

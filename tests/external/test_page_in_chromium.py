@@ -36,6 +36,8 @@ document.querySelector("pre").textContent = JSON.stringify({
   bars: [...page.querySelectorAll(".bar")].map((bar) => bar.offsetWidth),
   title: page.title, images: page.images.length, text: page.body.textContent,
   colours: [style.color, style.backgroundColor],
+  places: [...table.querySelectorAll("td:last-child:not(:empty)")]
+    .map((cell) => cell.offsetWidth / cell.parentElement.offsetWidth),
   overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
 });
 """
@@ -48,6 +50,7 @@ def test_the_page(dark, width, tmp_path):
     names = ("chromium", "chromium-browser", "google-chrome", "chrome")
     browser = next(filter(None, map(shutil.which, names)), None) or unavailable("no Chromium")
     report = Report.load(ROOT / "tests" / "unit" / "samples" / "report-format-1.json")
+    report.backend["emulated"] = False
     report.ops[2].modules[0] = TRAP
     frame = f'<iframe width="{width}" height="900" srcdoc="{html.escape(report.to_html())}">'
     source = f"{frame}</iframe><pre></pre><script>onload = () => {{{DRIVER}}}</script>"
@@ -64,8 +67,9 @@ def test_the_page(dark, width, tmp_path):
     assert seen["name"] == [AMAX, LSTM, SOFTMAX]
     assert (seen["cpu"], seen["folded"], seen["cleared"]) == ([AMAX], ["aten::relu"], 3)
     assert seen["bars"][0] > seen["bars"][1] > seen["bars"][2] > seen["bars"][3] > 0
-    assert (seen["title"], seen["images"]) == ("opshim report: ocl 0.2.0 (emulated)", 0)
+    assert (seen["title"], seen["images"]) == ("opshim report: ocl 0.2.0", 0)
     assert TRAP in seen["text"]
     ink, paper = (sum(map(int, re.findall(r"\d+", colour))) / 3 for colour in seen["colours"])
     assert (ink - paper if dark else paper - ink) > 180
+    assert min(seen["places"]) > 0.99
     assert not seen["overflows"]

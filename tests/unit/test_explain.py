@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from opshim._base.errors import InputError
 from opshim.tools.explain import cleaning, explain
+from opshim.tools.explain.messages import SYMPTOMS
+from opshim.tools.explain.phrases import Sieve
 from opshim.tools.explain.scanning import scan
 
 OP = "aten::lerp.Scalar_out"
@@ -345,6 +347,75 @@ def test_failures_that_name_no_op(text, backend):
     for name, paste in {**PASTES, **{width: chopped(width) for width in range(15, 50)}}.items():
         data = read(paste(text)).to_dict()
         assert ([row["backend"] for row in data["symptoms"]], data["ops"]) == ([backend], []), name
+
+
+def test_every_listed_wording_is_found():
+    plain = [symptom for symptom in SYMPTOMS if not symptom.then]
+    missed = [s.words for s in plain if not read(f"RuntimeError: {s.words}.").symptoms]
+    assert len(plain) > 200 and missed == []
+
+
+@pytest.mark.parametrize("offset", range(9))
+def test_the_sieve_finds_a_phrase_at_any_offset(offset):
+    phrases = [b"abcdefghijklmnopq"[:length] for length in range(1, 18)]
+    for n, phrase in enumerate(phrases, 1):
+        assert Sieve(phrases).found_in(b"." * offset + phrase) == set(phrases[:n])
+
+
+@pytest.mark.parametrize(
+    ("text", "cure", "advice"),
+    [
+        ("RuntimeError: MPS backend out of memory (MPS allocated: 7 GiB)", "none", "smaller batch"),
+        ("torch.OutOfMemoryError: XPU out of memory. Tried", "none", "smaller batch"),
+        ("RuntimeError: The GPU device instance has been suspended.", "none", "Restart"),
+        ("ImportError: DLL load failed while importing torch_directml_native", "none", "2.4.1"),
+        ("LogicError: clGetPlatformIDs failed: PLATFORM_NOT_FOUND_KHR", "none", "opshim doctor"),
+        ("[F101 dml_util.cc:118] Invalid or unsupported data type BFloat16.", "patch", "bfloat16"),
+        ("RuntimeError: the dimesion of at::Tensor must be 4 or lower", "patch", "dimensions"),
+        ("RuntimeError: don't know how to restore data location of", "patch", "map_location"),
+        ("RuntimeError: Attempting to deserialize object on a CUDA device", "run", "map_location"),
+        ("RuntimeError: frobnicate with 7 groups is broken on MPS", "patch", "another route"),
+    ],
+)
+def test_it_says_whether_opshim_helps_and_what_does(text, cure, advice):
+    explanation = read(text)
+    said = " ".join(explanation.to_text().split())
+    assert [symptom.cure for symptom in explanation.symptoms] == [cure]
+    assert advice in said
+    assert ("opshim cannot cure this" in said) == (cure == "none")
+    assert ("with opshim.patch():" in said) == (cure == "patch")
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        "Warning: caught exception 'Torch not compiled with CUDA enabled', monitor is off\n",
+        "10:20:30 WARNING AssertionError: Torch not compiled with CUDA enabled\n",
+        fallback(),
+    ],
+)
+def test_the_fatal_error_comes_before_a_warning(warning):
+    fatal = "RuntimeError: The GPU device instance has been suspended.\n"
+    for log in (warning + fatal, fatal + warning):
+        explanation = read(log)
+        assert "suspended" in explanation.document().blocks[1].text
+        assert explanation.unknown_error is None
+
+
+def test_the_last_error_comes_first():
+    first, last = "AssertionError: Torch not compiled with CUDA enabled\n", dispatcher()
+    assert "no kernel" in read(first + last).document().blocks[1].text
+    assert "CUDA" in read(last + first).document().blocks[1].text
+
+
+def test_a_warning_is_not_passed_off_as_the_cause_of_an_unknown_error():
+    explanation = read(f"{fallback()}Traceback (most recent call last):\nKeyError: 'labels'\n")
+    assert explanation.unknown_error == "KeyError"
+    assert "not one that explain knows" in explanation.document().blocks[1].text
+
+
+def test_vague_words_count_only_in_an_error():
+    assert read("Training on MPS device\nKeyError: 'labels'\nSaved for MPS\n").symptoms == []
 
 
 def test_no_user_name_comes_out():

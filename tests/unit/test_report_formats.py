@@ -88,8 +88,10 @@ def test_unserved_gaps_come_first_and_then_the_costliest():
         Row("aten::dear", "missing", "cpu", 1, seconds=2),
         Row("aten::fine", "native", "native", 1),
     ]
-    names = re.findall(r"aten::(\w+)", Report(BACKEND, rows).to_text())
-    assert names == ["stuck", "dear", "cheap"]
+    for emulated, order in [(False, ["dear", "cheap"]), (True, ["cheap", "dear"])]:
+        text = Report(BACKEND | {"emulated": emulated}, rows).to_text()
+        assert re.findall(r"^aten::(\w+)", text, re.M) == ["stuck", *order]
+        assert ("2 s" in text) != emulated
 
 
 @pytest.mark.parametrize("width", [70, 80, 120])
@@ -176,8 +178,8 @@ def test_a_huge_report_still_fits_an_issue_and_says_what_it_left_out():
         Row(f"aten::op{n}", "failed", "cpu", 1, seconds=n, reason="why " * 50, lines=["a.py:1"])
         for n in range(1200)
     ]
-    text = Report(BACKEND, rows).to_markdown()
-    assert len(text) < 65536
+    text = Report(BACKEND | {"emulated": False}, rows).to_markdown()
+    assert len(text) <= 20_000
     assert "`aten::op1199`" in text
     assert "left out" in text
 
@@ -186,7 +188,7 @@ def test_the_page_loads_nothing_from_elsewhere():
     source = sample().to_html()
     assert not {"src", "href"} & {name for _, names in Page(source).tags for name in names}
     assert "url(" not in source
-    assert "Time by route" in source
+    assert "Calls by route" in source
     assert source.isascii()
 
 

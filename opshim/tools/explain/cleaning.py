@@ -16,6 +16,8 @@ from opshim._base.files import decode, too_large
 
 SIZE_LIMIT = 2**30
 CHUNK = 2**20
+#: Begins a line whose logger called it a warning. It is noise to every search for words.
+WARNED = b"\n~ ~ "
 
 # Each pattern starts with a literal, which lets `re` skip through a large log quickly.
 _COLOUR = re.compile(rb"\[(?:(?<=[\x1b?\x80-\xff]\[)[\d;?]*[A-Za-z]|\d[\d;]*m(?!s\b|in))")
@@ -108,4 +110,8 @@ def _clean(data: bytes) -> bytes:
         data = data.replace(entity, html.unescape(text).encode())
     data = _SHIFT_JIS_QUOTES.sub(rb"'\1'", data)
     data = _TAG.sub(b"", _COLOUR.sub(b"", data)).replace(b"\r\n", b"\n")
-    return _PREFIX.sub(b"\n", data.translate(_PLAIN, b"\\*\x1b"))
+    return _PREFIX.sub(_line_start, data.translate(_PLAIN, b"\\*\x1b"))
+
+
+def _line_start(prefix: re.Match[bytes]) -> bytes:
+    return WARNED if b"WARN" in prefix[0] else b"\n"

@@ -20,16 +20,21 @@ from opshim.report.text import count, some
 from opshim.report.view import ROUTE_TONES
 from opshim.tools.explain.causes import LOOKALIKES, UNNAMED, Cause
 from opshim.tools.explain.messages import Symptom
-from opshim.tools.explain.scanning import MOST_SIGHTINGS, Scan
+from opshim.tools.explain.scanning import MOST_SIGHTINGS, Scan, Tally
 
 LINES_TO_ADD = "import opshim\n\nwith opshim.patch():\n    ...  # the code that uses the device"
 
 _BACKENDS = {"": "Unknown backend", UNNAMED: "A backend outside torch"}
 _NOTHING = (
-    'explain knows the errors and warnings of missing kernels, such as "Could not run '
-    "'aten::...'\". If a script fails in some other way, `opshim audit train.py` runs it and names "
-    "its gaps."
+    "explain knows the messages of the backends: missing and failing kernels, memory, lost devices, "
+    "installs and checkpoints."
 )
+_UNKNOWN = (
+    "`opshim audit train.py` names the op in which a script stops, and serves it by another "
+    "route if a kernel is at fault. If `opshim run --backend cpu train.py` fails too, the fault is "
+    "the script's."
+)
+_BEYOND_OPSHIM = "opshim cannot cure this."
 
 
 @dataclass
@@ -50,6 +55,9 @@ class Finding:
     newest: str | None = None
     fixed_in_newest: bool | None = None
     notes: list[str] = field(default_factory=list)
+    #: As in a `Tally`.
+    last: int = 0
+    warned: bool = False
 
     @property
     def remarks(self) -> list[str]:
@@ -86,12 +94,27 @@ class Explanation(Renderable):
 
     @property
     def symptoms(self) -> list[Symptom]:
-        return sorted(self.scan.symptoms, key=lambda symptom: self.scan.symptoms[symptom].position)
+        """The most urgent first, and of several wordings of one failure only that."""
+        tallies = self.scan.symptoms
+        distinct: dict[tuple[str, str, str], Symptom] = {}
+        for symptom in sorted(tallies, key=lambda symptom: _urgency(tallies[symptom])):
+            distinct.setdefault((symptom.backend, symptom.meaning, symptom.fix), symptom)
+        return list(distinct.values())
 
     @property
     def is_curable(self) -> bool:
         served = any(gap.cause.curable and gap.route != "none" for gap in self.gaps)
-        return served or any(symptom.backend for symptom in self.symptoms)
+        return served or any(symptom.cure == "patch" for symptom in self.symptoms)
+
+    @property
+    def unknown_error(self) -> str | None:
+        """The type of the log's last exception, if nothing that was found belongs to it."""
+        if self.scan.raised is None:
+            return None
+        name, position = self.scan.raised
+        found: list[Tally | Finding] = [*self.scan.symptoms.values(), *self.findings]
+        known = any(each.last >= position and not each.warned for each in found)
+        return None if known else name
 
     def _meaning(self, symptom: Symptom) -> str:
         seen = {self.backend, *self.scan.backends, *(finding.backend for finding in self.findings)}
@@ -106,6 +129,8 @@ class Explanation(Renderable):
                 "backend": symptom.backend or None,
                 "meaning": self._meaning(symptom),
                 "fix": symptom.fix,
+                "cure": symptom.cure,
+                "warning": self.scan.symptoms[symptom].warned,
                 "count": self.scan.symptoms[symptom].count,
             }
             for symptom in self.symptoms
@@ -116,6 +141,7 @@ class Explanation(Renderable):
             "symptoms": symptoms,
             "not_gaps": [f.to_dict() for f in self.findings if f.cause.name in LOOKALIKES],
             "lines_to_add": LINES_TO_ADD if self.is_curable else None,
+            "unknown_error": self.unknown_error,
             "complete": not self.scan.overflowed,
         }
 
@@ -123,24 +149,27 @@ class Explanation(Renderable):
         found = bool(self.findings or self.symptoms)
         blocks: list[Block] = [Paragraph(self._verdict(), "warn" if found else "plain")]
         if not found:
-            blocks.append(Paragraph(_NOTHING))
+            blocks.append(Paragraph(f"{_NOTHING} {_UNKNOWN}"))
+        elif self.unknown_error:
+            text = f"The last error is not one that explain knows ({self.unknown_error}), and what "
+            blocks.append(Paragraph(f"{text}follows may not be its cause. {_UNKNOWN}"))
         if self.scan.overflowed:
             blocks.append(Paragraph(f"Messages after the first {MOST_SIGHTINGS:,} are left out."))
         groups: dict[tuple[str, Cause], list[Finding]] = {}
         for finding in self.findings:
             groups.setdefault((finding.backend, finding.cause), []).append(finding)
-        for (backend, cause), findings in groups.items():
-            source = "Not a gap" if cause.name in LOOKALIKES else _BACKENDS.get(backend, backend)
-            blocks += [Heading(f"{source}: {cause.title}"), Paragraph(cause.meaning)]
-            blocks.append(_table(findings))
-        curable = [gap for gap in self.gaps if gap.cause.curable]
-        if key := {gap.route: gap.route_summary for gap in curable if gap.route}:
-            blocks.append(Facts(list(key.items())))
-        for symptom in self.symptoms:
-            source = f"{symptom.backend}: " if symptom.backend else ""
-            blocks += [Heading(f'{source}"{symptom.words}"'), Paragraph(self._meaning(symptom))]
-            blocks.append(Paragraph(symptom.fix))
+        sections = [(min(map(_urgency, group)), _section(group)) for group in groups.values()]
+        sections += [(_urgency(self.scan.symptoms[s]), self._section(s)) for s in self.symptoms]
+        for _, section in sorted(sections, key=lambda pair: pair[0]):
+            blocks += section
         return Document("opshim explain", blocks + self._cure())
+
+    def _section(self, symptom: Symptom) -> list[Block]:
+        source = f"{symptom.backend}: " if symptom.backend else ""
+        note = " (only a warning here)" if self.scan.symptoms[symptom].warned else ""
+        fix = f"{_BEYOND_OPSHIM} {symptom.fix}" if symptom.cure == "none" else symptom.fix
+        heading = Heading(f'{source}"{symptom.words}"{note}')
+        return [heading, Paragraph(self._meaning(symptom)), Paragraph(fix)]
 
     def _verdict(self) -> str:
         parts = [count(len(self.gaps), "gap")] if self.gaps else []
@@ -153,7 +182,9 @@ class Explanation(Renderable):
     def _cure(self) -> list[Block]:
         if not self.is_curable:
             return []
-        blocks: list[Block] = [Heading("What to do")]
+        tallies = self.scan.symptoms
+        is_beyond = any(s.cure == "none" and not tallies[s].warned for s in self.symptoms)
+        blocks: list[Block] = [Heading("For the other messages" if is_beyond else "What to do")]
         upgrades: dict[tuple[str, str | None], list[str]] = {}
         for gap in self.gaps:
             if gap.fixed_in_newest:
@@ -173,6 +204,21 @@ class Explanation(Renderable):
             text = "The log does not name its backend. Give --backend NAME for a closer answer."
             blocks.append(Paragraph(text, "muted"))
         return blocks
+
+
+def _urgency(found: Tally | Finding) -> tuple[bool, int]:
+    """Errors before warnings, and the latest first: a log ends with what stopped the program."""
+    return found.warned, -found.last
+
+
+def _section(findings: list[Finding]) -> list[Block]:
+    """The ops of one backend that share a cause."""
+    backend, cause = findings[0].backend, findings[0].cause
+    source = "Not a gap" if cause.name in LOOKALIKES else _BACKENDS.get(backend, backend)
+    blocks: list[Block] = [Heading(f"{source}: {cause.title}"), Paragraph(cause.meaning)]
+    blocks.append(_table(findings))
+    routes = {finding.route: finding.route_summary for finding in findings if finding.route}
+    return [*blocks, Facts(list(routes.items()))] if routes and cause.curable else blocks
 
 
 def _table(findings: list[Finding]) -> Table:

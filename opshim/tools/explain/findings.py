@@ -30,6 +30,8 @@ def findings_in(scan: Scan, backend: str = "") -> list[Finding]:
     for sighting, tally, name in _named(scan):
         source, cause = _interpret(sighting, name.op)
         finding = Finding(name.op, source, cause, tally.count, name.written)
+        finding.last = tally.last
+        finding.warned = tally.warned or cause.name in ("fallback", "lowering")
         if cause.name == "broken_fallback":
             finding.broke_on = next((f.op for f in reversed(findings) if f.op != name.op), None)
         findings.append(finding)
@@ -101,7 +103,9 @@ def _looks_like_an_op(name: catalogue.Name) -> bool:
 def _attribute(findings: list[Finding], scan: Scan, given: str) -> None:
     """Name the backend of the messages that do not, from the rest of the log."""
     named = {f.backend for f in findings if f.backend not in ("", UNNAMED, "cpu", "meta")}
-    traces = set(scan.backends) | {s.backend for s in scan.symptoms if not s.generic} - {""}
+    traces = set(scan.backends) | {
+        s.backend for s in scan.symptoms if not (s.generic or s.vague)
+    } - {""}
     for finding in findings:
         if finding.backend in ("", UNNAMED) and finding.cause.name not in LOOKALIKES:
             groups = [named, traces, {f.backend for f in findings} & {UNNAMED}]
@@ -122,6 +126,10 @@ def _merged(findings: list[Finding]) -> list[Finding]:
         first = merged.setdefault(key, finding)
         if first is not finding:
             first.count += finding.count
+            first.last, first.warned = (
+                max(first.last, finding.last),
+                first.warned and finding.warned,
+            )
             first.cause = min(first.cause, finding.cause, key=lambda c: rank.index(c.name))
     return list(merged.values())
 

@@ -1,35 +1,23 @@
 """The messages in which backends report trouble, each by its telling words.
 
-Those of torch are here. Those of one backend are in the `messages.json` of its folder.
+Torch's messages that name an op are here, and `common.json` has the other failures of torch and its
+libraries. Those of one backend are in the `messages.json` of its folder.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from opshim._base.files import read_json
 from opshim.backends import registry
 from opshim.tools.explain.causes import CAUSES, KINDS
+from opshim.tools.explain.phrases import Phrase
 
-# What wrapping and quoting leave between, and inside, the words of a cleaned message.
-NOISE = b" \n~'>"
-
-
-@dataclass(frozen=True)
-class Phrase:
-    words: str
-
-    @cached_property
-    def squeezed(self) -> bytes:
-        return self.words.lower().encode().translate(None, NOISE)
-
-    @cached_property
-    def pattern(self) -> re.Pattern[bytes]:
-        """Finds the words in lower-case text, however they were wrapped."""
-        letters = (re.escape(bytes([letter])) for letter in self.squeezed)
-        return re.compile((b"[%b]*" % NOISE).join(letters))
+_SIZE_LIMIT = 2**22
 
 
 @dataclass(frozen=True)
@@ -46,12 +34,29 @@ class Symptom(Phrase):
     """A failure that names no op."""
 
     backend: str = ""
-    meaning: str = (
-        "A kernel refused its input: a dtype, a shape or a layout that it does not handle."
-    )
-    fix: str = "patch() catches the error, names the op and serves the call by another route."
+    also: tuple[str, ...] = ()  # other words for the same failure
+    #: The entry of `common.json` that gives the next three, where they are left out.
+    topic: str = "refused"
+    meaning: str = ""
+    fix: str = ""
+    cure: Literal["patch", "run", "none", ""] = ""  # which part of opshim helps, if any
     then: str = ""  # a pattern that the squeezed text after the words must match
     generic: bool = False  # other software says this too
+    vague: bool = False  # counts only in an error of which nothing better is known
+
+
+class _Topic(msgspec.Struct, forbid_unknown_fields=True):
+    meaning: str
+    fix: str
+    cure: Literal["patch", "run", "none"]
+
+
+class _Common(msgspec.Struct, forbid_unknown_fields=True):
+    topics: dict[str, _Topic]
+    symptoms: tuple[Symptom, ...]
+
+
+_COMMON = msgspec.convert(read_json(Path(__file__).with_name("common.json"), _SIZE_LIMIT), _Common)
 
 
 class Messages(msgspec.Struct, forbid_unknown_fields=True):
@@ -72,12 +77,14 @@ def _read() -> dict[str, Messages]:
     found = {spec.name: Messages() for spec in registry.packages().values()}
     for name, path in registry.files("messages.json"):
         try:
-            messages = msgspec.convert(read_json(path, 2**22), Messages)
+            messages = msgspec.convert(read_json(path, _SIZE_LIMIT), Messages)
             named = {messages.cause, messages.library_cause, *messages.key_causes.values()}
             if unknown := {*named, *(form.kind for form in messages.forms)} - {"", *CAUSES, *KINDS}:
                 raise ValueError(f"there is no cause {min(unknown)!r}")
             for symptom in messages.symptoms:
                 re.compile(symptom.then.encode())
+                if symptom.topic not in _COMMON.topics:
+                    raise ValueError(f"there is no topic {symptom.topic!r}")
             found[name] = messages
         except (ValueError, re.error) as error:
             registry.leave_out(str(path), error)
@@ -107,11 +114,23 @@ _FORMS = (
 # Those with a head come first: they know where a name ends, so their reading of it wins.
 FORMS = sorted(_FORMS, key=lambda form: not form.head)
 
-SYMPTOMS = (
-    *(replace(symptom, backend=name) for name, m in MESSAGES.items() for symptom in m.symptoms),
-    Symptom(
-        "Torch not compiled with CUDA enabled",
-        meaning="The script names CUDA, which this build of torch does not have.",
-        fix="`opshim run train.py` sends its CUDA calls to your device, without edits.",
-    ),
-)
+
+def _symptoms() -> Iterator[Symptom]:
+    """One for each wording, completed from its topic."""
+    sources = {name: messages.symptoms for name, messages in MESSAGES.items()}
+    for backend, entries in (sources | {"": _COMMON.symptoms}).items():
+        for entry in entries:
+            topic = _COMMON.topics[entry.topic]
+            whole = replace(
+                entry,
+                backend=backend,
+                also=(),
+                meaning=entry.meaning or topic.meaning,
+                fix=entry.fix or topic.fix,
+                cure=entry.cure or topic.cure,
+            )
+            yield from (replace(whole, words=words) for words in (entry.words, *entry.also))
+
+
+# The vague ones come last, when it is known what the others have explained.
+SYMPTOMS = sorted(_symptoms(), key=lambda symptom: symptom.vague)

@@ -1,11 +1,14 @@
 """Finds backend messages in a cleaned log, in one pass and constant memory. Imports no torch."""
 
 import re
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from opshim.tools.explain.messages import FORMS, NOISE, SYMPTOMS, TRACES, WORDS, Form, Symptom
+from opshim.tools.explain.cleaning import WARNED
+from opshim.tools.explain.messages import FORMS, SYMPTOMS, TRACES, WORDS, Form, Symptom
+from opshim.tools.explain.phrases import NOISE, Sieve
 
 MOST_SIGHTINGS = 2000  # of each kind
 _MOST_ENDINGS = 20
@@ -38,6 +41,12 @@ _KEYS = re.compile(rb"thesebackends:\[?([\w,]+)")
 _BACKEND_WORD = re.compile(
     rf"(?<![a-z0-9_])({'|'.join(map(re.escape, WORDS))}|privateuse1)(?![a-z0-9_])".encode()
 )
+_SIEVE = Sieve([*(p.squeezed for p in (*FORMS, *(s for s in SYMPTOMS if not s.vague))), *TRACES])
+_MESSAGE = 400  # how long one message is taken to be
+_EXCEPTION = re.compile(rb"(?<=\w)(?:error|exception):|\nexception:")
+_FAILURE = re.compile(_EXCEPTION.pattern + rb"|failed assertion|torchvulkan \[")
+_CAUGHT = re.compile(rb"warn(?:ing)?\b|caught exc|ignored|ignoring|" + re.escape(WARNED))
+_RAISED = re.compile(rb"\n[ ~']{0,12}(?:\w{1,40}\.){0,5}(\w{1,40}Error): ")
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,9 @@ class Sighting:
 class Tally:
     position: int
     count: int = 0
+    last: int = 0  # the position of the last one
+    #: Whether every one was a warning, or an exception that the program caught.
+    warned: bool = True
 
 
 @dataclass
@@ -63,6 +75,8 @@ class Scan:
     backends: list[str] = field(default_factory=list)  # those that left a trace in the log
     overflowed: bool = False
     length: int = 0
+    #: The type and the position of the last exception that the log shows, known or not.
+    raised: tuple[str, int] | None = None
 
 
 def scan(chunks: Iterable[bytes]) -> Scan:
@@ -93,22 +107,33 @@ class _Scanner:
         self._text, self._lower = text, text.lower()
         self._start, self._stop, self._offset = start, stop, offset
         self._claimed: set[int] = set()  # where a name's `::` stands in a message already read
+        self._explained: list[int] = []  # where each message that has been read stands
         known = len(self._tallies)
         # A plain search of the squeezed text is far quicker than a pattern that allows wrapping.
         squeezed = self._lower.translate(None, NOISE)
+        present = _SIEVE.found_in(squeezed)
         for form in FORMS:
-            if form.squeezed in squeezed:
+            if form.squeezed in present:
                 read = self._name_before if form.head else self._names_after
                 for match in form.pattern.finditer(self._lower):
                     read(form, *match.span())
         self._mentions()
         if offset == 0 or len(self._tallies) > known:
             self._lists()
+        fails = any(word in self._lower for word in (b"error", b"exception", b"assertion"))
         for symptom in SYMPTOMS:
-            if symptom.squeezed in squeezed:
+            if (
+                (fails and symptom.squeezed in squeezed)
+                if symptom.vague
+                else symptom.squeezed in present
+            ):
                 self._symptom(symptom)
+        if fails:
+            for match in _RAISED.finditer(text, start):
+                if match.start() < stop and not self._is_warning(match.end()):
+                    self.result.raised = match[1].decode(), offset + match.start()
         for trace, backend in TRACES.items():
-            if backend not in self.result.backends and trace in squeezed:
+            if backend not in self.result.backends and trace in present:
                 self.result.backends.append(backend)
 
     def _add(self, at: int, kind: str, name: bytes, key: bytes = b"", first: bytes = b"") -> None:
@@ -129,7 +154,38 @@ class _Scanner:
             sighting = Sighting(kind, pieces, key.decode().lower(), first.decode())
             tally = self.result.sightings.setdefault(sighting, Tally(self._offset + at))
             self._tallies[kind, name, key, first] = tally
+        self._count(tally, at)
+        if kind != "listed":
+            self._explained.append(at)
+
+    def _count(self, tally: Tally, at: int) -> None:
         tally.count += 1
+        tally.last = max(tally.last, self._offset + at)
+        tally.warned = tally.warned and self._is_warning(at)
+
+    def _line_start(self, at: int) -> int:
+        left = max(at - _MESSAGE, 0)
+        return max(self._lower.rfind(b"\n", left, at), left)
+
+    def _is_warning(self, at: int) -> bool:
+        left = self._line_start(at)
+        if not _CAUGHT.search(self._lower, left, at):
+            return False
+        # In a log that was pasted as one line, an exception far behind a warning is its own.
+        *_, last = [left, *(m.start() - 80 for m in _EXCEPTION.finditer(self._lower, left, at))]
+        return bool(_CAUGHT.search(self._lower, max(last, left), at))
+
+    def _is_unexplained_error(self, start: int, end: int) -> bool:
+        """Whether these words are in the line of an error, of which no other part has been read."""
+        line = self._lower[self._line_start(start) : end + _MESSAGE]
+        if not _FAILURE.search(b"\n" + line[1:].partition(b"\n")[0]):
+            return False
+        place = bisect(self._explained, start)
+        for other in self._explained[max(place - 1, 0) : place + 1]:
+            low, high = sorted((other, start))
+            if high - low < _MESSAGE and not _EXCEPTION.search(self._lower, low, high):
+                return False
+        return True
 
     def _squeezed_after(self, end: int, length: int) -> bytes:
         return self._lower[end : end + length].translate(None, NOISE)
@@ -203,10 +259,16 @@ class _Scanner:
                 self._add(name.start(), "listed", name[0])
 
     def _symptom(self, symptom: Symptom) -> None:
-        for match in symptom.pattern.finditer(self._lower, self._start):
-            if match.start() >= self._stop:
-                return
+        if symptom.vague:
+            self._explained.sort()
+        places = []
+        for match in symptom.pattern.finditer(self._lower):
             after = self._squeezed_after(match.end(), 120) if symptom.then else b""
-            if re.match(symptom.then.encode(), after):
-                position = self._offset + match.start()
-                self.result.symptoms.setdefault(symptom, Tally(position)).count += 1
+            if symptom.then and not re.match(symptom.then.encode(), after):
+                continue
+            if not symptom.vague or self._is_unexplained_error(*match.span()):
+                places.append(match.start())
+        self._explained += places
+        for at in places:
+            if self._start <= at < self._stop:
+                self._count(self.result.symptoms.setdefault(symptom, Tally(self._offset + at)), at)
