@@ -26,8 +26,8 @@ LINES_TO_ADD = "import opshim\n\nwith opshim.patch():\n    ...  # the code that 
 
 _BACKENDS = {"": "Unknown backend", UNNAMED: "A backend outside torch"}
 _NOTHING = (
-    "explain knows the messages of the backends: missing and failing kernels, memory, lost devices, "
-    "installs and checkpoints."
+    "explain knows the messages of the backends: missing and failing kernels, memory, lost "
+    "devices, installs and checkpoints."
 )
 _UNKNOWN = (
     "`opshim audit train.py` names the op in which a script stops, and serves it by another "
