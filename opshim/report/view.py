@@ -224,7 +224,10 @@ def _details(row: Row) -> list[Block]:
 def _by_route(report: Run) -> list[Block]:
     spent: dict[str, float] = defaultdict(float)
     for row in report.ops:
-        spent[row.route] += row.calls if report.is_emulated else row.seconds
+        is_corrected = row.route == "native" and report.is_gap(row)
+        spent["corrected" if is_corrected else row.route] += (
+            row.calls if report.is_emulated else row.seconds
+        )
     total = sum(spent.values())
     bars = []
     for route, amount in sorted(spent.items(), key=lambda item: -item[1]):
