@@ -46,8 +46,8 @@ def verdict(report: Run) -> tuple[Cell, str]:
     """Whether the model runs: in a word or two, and in a sentence."""
     gaps = report.gaps
     if unserved := {row.op for row in report.unserved}:
-        ops = count(len(unserved), "op")
-        return Cell("no", "bad"), f"Does not run: {ops} could not be served."
+        stuck = count(len(unserved), "op")
+        return Cell("no", "bad"), f"Does not run: {stuck} could not be served."
     if report.error:
         place = f" in {clip(report.stopped_in, 200)}" if report.stopped_in else ""
         return Cell("error", "bad"), f"Stopped by an error{place}, so this report is partial."
