@@ -71,6 +71,7 @@ def _view(
         raise RuntimeError(f"the device cannot hold more than {_MOST_DIMS} dimensions")
     is_copy = offset > 0 and 0 not in size
     view = native(allocation.root, size, stride, offset if is_copy else 0)
+    torch._C._set_neg(view, base.is_neg())
     allocation.has_offset_views |= is_copy
     opaque.set_location(view, opaque.Location(allocation, offset, is_view=True))
     # Autograd would otherwise redo a written view by its offset. The switch is for one thread.
@@ -109,7 +110,10 @@ def publish(written: Tensor, copy: Kernel) -> None:
     if location.allocation.has_offset_views:
         # Any write through a view at an offset makes the backend refresh all of them.
         element = _as_strided(location.allocation.root, (1,), (1,), 1)
-        copy(element, copy(torch.empty_like(element), element))
+        if element.dtype is torch.int64:
+            element.add_(element.new_zeros(1))  # The backend's copy would keep only 32 bits.
+        else:
+            copy(element, copy(torch.empty_like(element), element))
 
 
 def _follow_shallow_copies(stack: ExitStack, device_type: str) -> None:

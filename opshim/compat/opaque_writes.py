@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch import autograd_guards, opaque
-from opshim._torch.arguments import tensors_in, written_tensors
+from opshim._torch.arguments import memory_id, tensors_in, written_tensors
 from opshim._torch.dispatcher import (
     DELEGATING,
     IMPLICIT,
@@ -28,6 +28,7 @@ from opshim._torch.schema import describe
 from opshim.backends.live import Backend
 from opshim.compat import opaque_views
 from opshim.impls import variants
+from opshim.impls.host.transfer import flip_lazy_bits
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -81,6 +82,11 @@ def _copier() -> Handler:
         if source.shape != target.shape and source.dim() <= target.dim():
             source = source.expand(target.shape)  # The kernel would repeat the first element.
         if not target.numel():
+            return target
+        if target.is_neg() or source.is_neg():  # The kernel would ignore the bit.
+            values = flip_lazy_bits(source, source)
+            negated = target.is_neg() != source.is_neg()
+            _copy(flip_lazy_bits(target, target), values.neg() if negated else values)
             return target
         if source.is_cpu and target.numel() == 1 and opaque.location_of(target):
             # The upload of one number would fill the whole allocation.
@@ -159,6 +165,9 @@ def _with_empty_outs(op: Op, form: Op) -> Handler:
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((*args, *outs)))
         ):
             return native(*args, **kwargs)  # Torch refuses most of these, in its own words.
+        memories = {memory_id(x) for x in tensors_in(args) if x is not outs[0]}
+        if len(outs) == 1 and outs[0].numel() and memory_id(outs[0]) in memories:
+            return native(*args, **kwargs)  # It may overlap an input, which is not to be hidden.
         results = []
         if form is not op and "device" not in describe(form).names:
             results = tensors_in([form(*args, **{k: kwargs[k] for k in kwargs.keys() - {*names}})])

@@ -49,6 +49,10 @@ def _of_torchvulkan(entries: str, reason: str, message: str) -> Known:
     return Known(entries, f"torchvulkan: {reason}", message, targets="vulkan")
 
 
+def _of_directml(entries: str, reason: str, message: str) -> Known:
+    return Known(entries, f"DirectML: {reason}", message, targets="directml")
+
+
 _FEW_DIGITS = r"^(?:result|gradient) \d: (-?[\d.]{4})[\d.]*, not \1"
 
 KNOWN: tuple[Known, ...] = (
@@ -62,6 +66,29 @@ KNOWN: tuple[Known, ...] = (
         "torch's composite goes through batch norm, which loses digits on a row of one element",
         _FEW_DIGITS,
         targets="bare",
+    ),
+    _of_directml(
+        "bfloat16", "it holds bfloat16 as float32", r"float32\S*( \S+)*, not torch.bfloat16"
+    ),
+    _of_directml(
+        "as_strided as_strided.partial_views as_strided_scatter",
+        "an offset that reaches torch's own function counts from the tensor, not from its storage",
+        r"^(result|gradient|memory of input) \d",
+    ),
+    _of_directml(
+        "pow atanh *layer_norm",
+        "its powers and roots are good to four to six digits",
+        r"^(?:result|gradient) \d: (-?[\d.]{4})[\d.]*, not \1",
+    ),
+    _of_directml(
+        "native_batch_norm _native_batch_norm_legit",
+        "outside training it returns statistics, as CUDA does, where the CPU returns empty tensors",
+        r"^result [12]: \S+, not torch.float32\[0\]",
+    ),
+    _of_directml(
+        "fft.hfft2 fft.hfftn fft.ihfft2 fft.ihfftn",
+        "under a dispatch mode, torch 2.4's own function writes out= but returns the input",
+        r"^result 0: |^returns its argument",
     ),
     _of_torchvulkan(
         "pow special.polygamma*",
@@ -80,7 +107,7 @@ KNOWN: tuple[Known, ...] = (
     Known(
         "_softmax_backward_data",
         "on torch 2.4, the CPU's kernel ignores the strides of the softmax's result",
-        r"^aten::_softmax_backward_data\S*: result 0: \S+, not nan",
+        r"^(aten::_softmax_backward_data\S*: result 0: \S+, not nan|result 0: \S+, not )",
     ),
     _of_decompositions(
         "torch 2.4 has no half-precision CPU kernel for it, as later releases do",

@@ -69,7 +69,8 @@ def test_a_conformance_run_outlives_a_kernel_that_aborts(device):
                 ctypes.CDLL("ucrtbase").abort()
             return super().run(case)
 
-    plan = Plan(device="directml", forms=["value"], samples=2, largest=1000)
+    layouts = ["given", "strided"]
+    plan = Plan(device="directml", forms=["value"], layouts=layouts, samples=2, largest=1000)
     with opshim.patch(report=False) as session:
         outcome = Aborting(plan, device, session).check("amin", "float32")
     assert outcome.cases == 4 and outcome.routes
