@@ -11,6 +11,8 @@ from opshim._torch.opaque import location_of
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 
+CPU = torch.device("cpu")
+
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []

@@ -24,10 +24,6 @@ def has_own_backend(args: tuple[Any, ...], device_type: str) -> bool:
     return group._get_backend(torch.device(device_type)).name() != "gloo"
 
 
-def unboxed(work: Any) -> Any:
-    return Work.unbox(work)
-
-
 def finished_work(value: Any) -> Any:
     """A handle that is complete, and whose future holds `value`."""
     future: torch.futures.Future[Any] = torch.futures.Future()

@@ -1,6 +1,5 @@
 """torch's own decomposition tables, made fit to run eagerly on a device."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,20 +22,11 @@ class _PrimsAsAten(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@functools.cache
-def _table() -> dict[str, Callable[..., Any]]:
+def torch_decomposition(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
+    """torch's decomposition of the op, if it has one."""
     from torch._decomp import decomposition_table
 
-    return {
-        op.name(): function
-        for op, function in decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
-    }
-
-
-def torch_decomposition(name: str) -> Callable[..., Any] | None:
-    """torch's decomposition of the named op, if it has one."""
-    function = _table().get(name)
+    function = decomposition_table.get(op)
     if function is None:
         return None
 
@@ -44,7 +34,7 @@ def torch_decomposition(name: str) -> Callable[..., Any] | None:
         with torch._C._EnableTorchFunction(), _PrimsAsAten():
             return function(*args, **kwargs)
 
-    run.__name__ = run.__qualname__ = f"torch's {name}"
+    run.__name__ = run.__qualname__ = f"torch's {op.name()}"
     return run
 
 

@@ -61,19 +61,12 @@ def cpu_kernel(op: Op) -> Kernel:
     return partial(op._handle.redispatch_boxed, _CPU)
 
 
-def composite_kernel(op: Op) -> Kernel | None:
+def composite_kernel(op: Op, *other_keys: str) -> Kernel | None:
     """Torch's own version of an op in terms of others, even where a backend overrides it."""
-    for key in (IMPLICIT, EXPLICIT):
+    for key in (IMPLICIT, EXPLICIT, *other_keys):
         if has_kernel(op.name(), key):
             return partial(op._op_dk, getattr(DispatchKey, key))
     return None
-
-
-def delegating_kernel(op: Op) -> Kernel | None:
-    """The generated kernel that allocates a structured op's result and calls its `.out` form."""
-    if not has_kernel(op.name(), DELEGATING):
-        return None
-    return partial(op._op_dk, getattr(DispatchKey, DELEGATING))
 
 
 #: On torch 2.4 only this list lets a second guard reach the first.
@@ -188,12 +181,9 @@ def _is_foreign_python(name: str, key: str) -> bool:
     return f"at {_OURS}:" not in repr(torch.library.get_kernel(name, key))
 
 
-def _outside_modes(function: Kernel) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        with without_modes():
-            return function(*args, **kwargs)
-
-    return kernel
+def _outside_modes(function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    with without_modes():
+        return function(*args, **kwargs)
 
 
 def own_kernel(name: str, key: str) -> Kernel | None:
@@ -215,7 +205,7 @@ def _reach(op: Op, key: str) -> Kernel:
         # Unlike the op itself, its bare kernel takes no number for a tensor, even in `mul`.
         return boxed(keyset, *with_tensors_for_numbers(op, args, everywhere=True), **kwargs)
 
-    return _outside_modes(call) if is_foreign else call
+    return partial(_outside_modes, call) if is_foreign else call
 
 
 def _uncover(name: str, key: str) -> None:
@@ -225,7 +215,8 @@ def _uncover(name: str, key: str) -> None:
         def again(*args: Any, **kwargs: Any) -> Any:
             return op(*(x for x in args if not isinstance(x, torch._C.DispatchKeySet)), **kwargs)
 
-        kernel, with_keyset = _outside_modes(again), False
+        kernel: Kernel = partial(_outside_modes, again)
+        with_keyset = False
     elif _python_kernels[name, key]:
         kernel, with_keyset = _python_kernels[name, key][-1]
     else:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,13 +14,9 @@ from opshim._base.patches import around, record
 def run_compiled_code_eagerly(stack: ExitStack, notify: Callable[[], None]) -> None:
     """Skip compilation, and `notify` at each call that would have compiled. Imports no dynamo."""
     late = stack.enter_context(ExitStack())
-    done = False
 
+    @cache
     def switch_off() -> None:
-        nonlocal done
-        if done:
-            return
-        done = True
         frames: Any = sys.modules["torch._dynamo.eval_frame"]
         has_stances = hasattr(frames, "DynamoStance")
         if has_stances:

@@ -9,13 +9,9 @@ from opshim._torch.schema import describe
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
-def _inputs(op: Op) -> list[tuple[str, bool]]:
-    return [(a.type, a.keyword_only) for a in describe(op).arguments if not a.is_out]
-
-
-def _without_options(op: Op) -> list[tuple[str, bool]]:
+def _inputs(op: Op, without: tuple[str, ...] = ()) -> list[tuple[str, bool]]:
     arguments = describe(op).arguments
-    return [(a.type, a.keyword_only) for a in arguments if a.name not in _FACTORY_OPTIONS]
+    return [(a.type, a.keyword_only) for a in arguments if not a.is_out and a.name not in without]
 
 
 @cache
@@ -38,5 +34,5 @@ def functional_of(op: Op) -> Op | None:
         if describe(other).returns and not describe(other).is_view
     ]
     exact = [other for other in candidates if _inputs(other) == wanted]
-    factories = [other for other in candidates if _without_options(other) == wanted]
+    factories = [other for other in candidates if _inputs(other, _FACTORY_OPTIONS) == wanted]
     return next(iter(exact or (factories if schema.outs else ())), None)

@@ -22,8 +22,9 @@ def is_inside_a_mode() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ZeroTensor)
 
 
-def is_wrapper(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor with data of its own: a wrapper class must be left to torch."""
+    return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def assign(tensor: Tensor, source: Tensor) -> None:
@@ -105,10 +106,6 @@ def wrap_data_setter(stack: ExitStack, take_over: Callable[[Tensor, Any], bool])
             descriptor.__set__(tensor, value)
 
     replace(stack, Tensor, "data", property(descriptor.__get__, setter))
-
-
-def base_of(tensor: Tensor) -> Tensor | None:
-    return tensor._base
 
 
 def version_of(tensor: Tensor) -> int | None:

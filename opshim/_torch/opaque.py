@@ -28,6 +28,7 @@ class Location(NamedTuple):
 
 
 _locations: dict[int, tuple[Location, int, Any]] = {}
+forget_locations = _locations.clear
 
 
 def location_of(tensor: Tensor) -> Location | None:
@@ -53,10 +54,6 @@ def set_location(tensor: Tensor, location: Location | None) -> None:
         # Not an attribute of the tensor, which pickle would save.
         reference = weakref.ref(tensor, lambda _, pop=_locations.pop: pop(key, None))  # type: ignore[misc]
         _locations[key] = location, tensor._cdata, reference
-
-
-def forget_locations() -> None:
-    _locations.clear()
 
 
 def point_at(tensor: Tensor, source: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from opshim._torch.dispatcher import Kernels, cpu_kernel, private_device_type, r
 
 SUPPORTED = hasattr(torch._C, "_acc") and torch.__version__ >= "2.11"
 
-_set_storage = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+#: Gives a tensor a storage, an offset, a size and strides, and touches no data.
+point_at = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 _for_good = Kernels()
 storage_at = torch._C._construct_storage_from_data_pointer
 
@@ -32,12 +33,8 @@ def slot_is_taken() -> bool:
 def tensor_over(storage: Any, dtype: torch.dtype, offset: int, size: Any, stride: Any) -> Tensor:
     """A device tensor over `storage`, which must be large enough: it cannot grow."""
     tensor = torch._C._acc.create_empty_tensor((), dtype)
-    _set_storage(tensor, storage, offset, size, stride)
+    point_at(tensor, storage, offset, size, stride)
     return tensor
-
-
-def point_at(tensor: Tensor, storage: Any, offset: int, size: Any, stride: Any) -> None:
-    _set_storage(tensor, storage, offset, size, stride)
 
 
 def copy_lazy_bits(source: Tensor, target: Tensor) -> Tensor:

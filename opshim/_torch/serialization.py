@@ -1,8 +1,8 @@
 """The seams of `torch.save` and `torch.load`."""
 
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,13 +15,8 @@ from opshim._torch.arguments import has_storage
 #: Ahead of torch's own handlers, which start at 10.
 _PRIORITY = 1
 _LOCATION = "opshim_location"
-
-
-class _Legacy(threading.local):
-    afterwards: list[Callable[[], Any]] | None = None
-
-
-_legacy = _Legacy()
+#: What waits for the end of a load in the old format.
+_afterwards: ContextVar[list[Callable[[], Any]] | None] = ContextVar("afterwards", default=None)
 
 
 def save_from_host(stack: ExitStack, device_type: str) -> None:
@@ -73,19 +68,19 @@ def load_through_host(
 
     @around(stack, torch.serialization, "_legacy_load")
     def load_legacy(original: Any, *args: Any, **kwargs: Any) -> Any:
-        outer, _legacy.afterwards = _legacy.afterwards, []
+        outer = _afterwards.set([])
         try:
             loaded = original(*args, **kwargs)
-            for step in _legacy.afterwards:
+            for step in _afterwards.get() or ():
                 step()
             return loaded
         finally:
-            _legacy.afterwards = outer
+            _afterwards.reset(outer)
 
 
 def when_filled(step: Callable[[], Any]) -> None:
     """Run `step` once storages hold their data: the old format builds the tensors first."""
-    if _legacy.afterwards is None:
+    if (waiting := _afterwards.get()) is None:
         step()
     else:
-        _legacy.afterwards.append(step)
+        waiting.append(step)

@@ -1,7 +1,6 @@
 """Estimates a built-in backend's kernel table from the op declarations that ship with torch."""
 
 import importlib.resources
-from typing import Any
 
 from opshim._base.errors import InputError
 
@@ -19,18 +18,11 @@ def declared_kernels(key: str) -> frozenset[str]:
         raise InputError("an estimate needs PyYAML: pip install pyyaml") from None
     source = importlib.resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml"
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    entries = yaml.load(source.read_text(encoding="utf-8"), loader)
-    kernels = {_name(entry) for entry in entries if key in _keys(entry)}
+    kernels, delegates = set(), {}
+    for entry in yaml.load(source.read_text(encoding="utf-8"), loader):
+        name = "aten::" + entry["func"].partition("(")[0]
+        delegates[name] = f"aten::{entry.get('structured_delegate')}"
+        if any(key in map(str.strip, keys.split(",")) for keys in entry.get("dispatch", ())):
+            kernels.add(name)
     # A structured kernel is generated for the functional and in-place forms too.
-    kernels |= {
-        _name(entry) for entry in entries if f"aten::{entry.get('structured_delegate')}" in kernels
-    }
-    return frozenset(kernels)
-
-
-def _name(entry: dict[str, Any]) -> str:
-    return "aten::" + entry["func"].partition("(")[0]
-
-
-def _keys(entry: dict[str, Any]) -> list[str]:
-    return [key.strip() for keys in entry.get("dispatch", ()) for key in keys.split(",")]
+    return frozenset(kernels | {name for name, out in delegates.items() if out in kernels})

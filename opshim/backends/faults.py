@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 from warnings import warn
 
@@ -128,7 +128,7 @@ def traits_of(op: Op, args: Args, kwargs: Kwargs) -> frozenset[tuple[str, str, A
             traits.add((name, "value", _plain(value)))
         elif argument.type.startswith("Optional"):
             traits.add((name, "given", value is not None))
-        if name in ("dim", "dims") and _is_between(_least(value), None, 0):
+        if name in ("dim", "dims") and _is_between(value, None, 0):
             traits.add((name, "below", 0))
         if name in ("self", *_OPERANDS) and _is_number(value):
             traits.add((name, "number", True))
@@ -216,7 +216,7 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
                 continue
             if values and (isinstance(value, Tensor) or _plain(value) not in values):
                 continue
-            if bounded and not _is_bounded(value, condition):
+            if bounded and not _is_between(value, condition.above, condition.below):
                 continue
             if items and not (isinstance(value, list | tuple) and items == (*value[: len(items)],)):
                 continue
@@ -260,9 +260,9 @@ def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
     if (alignment := condition.unaligned) is not None:
         tests.append(lambda tensor, *_: _byte_offset(tensor) % alignment != 0)
     if condition.indivisible_by:
-        tests.append(_leaves_remainder(_subjects(condition.indivisible_by, op)[0], divides=False))
+        tests.append(partial(_leaves_remainder, _subjects(condition.indivisible_by, op)[0], False))
     if condition.not_dividing:
-        tests.append(_leaves_remainder(_subjects(condition.not_dividing, op)[0], divides=True))
+        tests.append(partial(_leaves_remainder, _subjects(condition.not_dividing, op)[0], True))
     if condition.empty is not None:
         tests.append(lambda tensor, *_: (tensor.numel() == 0) == condition.empty)
     if condition.contiguous is not None:
@@ -277,16 +277,10 @@ def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
     return tests
 
 
-def _least(value: Any) -> Any:
-    return min(value, default=None) if isinstance(value, list | tuple) else value
-
-
-def _is_bounded(value: Any, condition: Condition) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(_is_between(item, condition.above, condition.below) for item in items)
-
-
 def _is_between(value: Any, above: float | None, below: float | None) -> bool:
+    """Whether a number, or any number of a list, lies within these bounds."""
+    if isinstance(value, list | tuple):
+        return any(_is_between(item, above, below) for item in value)
     if not isinstance(value, int | float):
         return False
     return (above is None or value > above) and (below is None or value < below)
@@ -346,16 +340,12 @@ def _byte_offset(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize if tensor.layout is torch.strided else 0
 
 
-def _leaves_remainder(other: _Reader, *, divides: bool) -> _TensorTest:
+def _leaves_remainder(other: _Reader, divides: bool, tensor: Tensor, *call: Any) -> bool:
     """Compares a tensor's last sizes with a list of sizes, or with another tensor's."""
-
-    def test(tensor: Tensor, args: Args, kwargs: Kwargs) -> bool:
-        value = other(args, kwargs)
-        theirs = value if isinstance(value, list | tuple) else getattr(value, "shape", ())
-        pairs = zip(reversed(tensor.shape), reversed(theirs), strict=False)
-        return any(a and b and (b % a if divides else a % b) for a, b in pairs)
-
-    return test
+    value = other(*call)
+    theirs = value if isinstance(value, list | tuple) else getattr(value, "shape", ())
+    pairs = zip(reversed(tensor.shape), reversed(theirs), strict=False)
+    return any(a and b and (b % a if divides else a % b) for a, b in pairs)
 
 
 def _unlike(attribute: str, other: _Reader) -> _TensorTest:

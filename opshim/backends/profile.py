@@ -88,16 +88,12 @@ class Profile:
     @classmethod
     def from_dict(cls, data: Any) -> Profile:
         if not isinstance(data, Mapping) or data.get("kernels") is None:
-            is_report = isinstance(data, Mapping) and "ops" in data
-            raise InputError(
-                "this is a report, not a profile"
-                if is_report
-                else "not an opshim profile: it has no 'kernels'"
-            )
+            if isinstance(data, Mapping) and "ops" in data:
+                raise InputError("this is a report, not a profile")
+            raise InputError("not an opshim profile: it has no 'kernels'")
         _check_format(data, "profile")
-        names = [data[key] for key in ("name", "backend") if data.get(key) is not None] or [
-            "profile"
-        ]
+        names = [data[key] for key in ("name", "backend") if data.get(key) is not None]
+        names = names or ["profile"]
         plain = {**data, "name": names[0], "backend": names[-1], "probe": None}
         profile = parse(cls, plain, "the profile", faults=Fault.from_dict, slow=Slow.from_dict)
         rows = parse(_Probed, data, "the profile").probe
@@ -158,11 +154,9 @@ def load_faults(path: str | os.PathLike[str]) -> tuple[Fault, ...]:
         if not isinstance(data, Mapping) or not isinstance(data.get("ops"), list):
             raise InputError("neither an opshim report nor a profile")
         _check_format(data, "report")
-        faults = {
-            "name": "",
-            "faults": data["faults"] if "faults" in data else _faults_of(data["ops"]),
-        }
-        return parse(Profile, faults, "the report", faults=Fault.from_dict).faults
+        rules = data["faults"] if "faults" in data else _faults_of(data["ops"])
+        bare = {"name": "", "faults": rules}
+        return parse(Profile, bare, "the report", faults=Fault.from_dict).faults
     except InputError as error:
         raise InputError(f"{os.fspath(path)}: {error}") from None
 

@@ -5,6 +5,7 @@ import itertools
 import json
 from collections import Counter
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from opshim._base.files import check_writable
@@ -20,14 +21,11 @@ def _options(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object") from None
 
 
-def _listed(*choices: str) -> Any:
-    def parse(text: str) -> list[str]:
-        items = text.split(",")
-        if choices and not set(items) <= set(choices):
-            raise argparse.ArgumentTypeError(f"choose from {','.join(choices)}")
-        return items
-
-    return parse
+def _listed(choices: tuple[str, ...], text: str) -> list[str]:
+    items = text.split(",")
+    if choices and not set(items) <= set(choices):
+        raise argparse.ArgumentTypeError(f"choose from {','.join(choices)}")
+    return items
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--decompositions", action="store_true", help="check every decomposition, on the CPU"
     )
     target.add_argument("--rerun", metavar="FILE", help="rerun the failures of saved results")
-    add("--dtype", dest="dtypes", type=_listed(), default=plan.dtypes, help="such as float32,int64")
-    add("--forms", type=_listed(*FORMS), default=plan.forms, help=f"of {','.join(FORMS)}")
-    add("--layouts", type=_listed(*LAYOUTS), default=plan.layouts, help=f"of {','.join(LAYOUTS)}")
+    names, forms, layouts = (partial(_listed, choices) for choices in ((), FORMS, LAYOUTS))
+    add("--dtype", dest="dtypes", type=names, default=plan.dtypes, help="such as float32,int64")
+    add("--forms", type=forms, default=plan.forms, help=f"of {','.join(FORMS)}")
+    add("--layouts", type=layouts, default=plan.layouts, help=f"of {','.join(LAYOUTS)}")
     add("--special", action="store_true", help="put NaN, infinities and extremes in the samples")
     add("--varied", action="store_true", help="add samples of mixed dtypes and of high rank")
     add("--unpatched", dest="patched", action="store_false", help="run without opshim.patch()")

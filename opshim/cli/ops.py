@@ -1,7 +1,6 @@
 """`opshim ops`: a backend's table, with the route for each gap."""
 
 import argparse
-from dataclasses import replace
 
 from opshim.backends.profile import Profile, load_profile
 from opshim.cli.options import add_device_options, add_output_options, check_output, emit, notice
@@ -23,17 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _live_profile(name: str | None) -> Profile | None:
     import opshim
     from opshim.backends.live import backend_of
+    from opshim.backends.snapshot import snapshot
 
     device = opshim.device(name)
     if name is None and device.type == "cpu":
         return None
-    backend = backend_of(device)
-    return replace(
-        backend.profile or Profile(backend.name, backend.name),
-        version=backend.version,
-        kernels=backend.kernels(),
-        autograd_kernels=backend.autograd_kernels(),
-    )
+    return snapshot(backend_of(device))
 
 
 def run(args: argparse.Namespace) -> int:

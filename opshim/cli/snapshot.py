@@ -3,15 +3,12 @@
 import argparse
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from opshim._base.errors import InputError
 from opshim._base.files import check_writable
+from opshim.backends.profile import Profile
 from opshim.cli.options import add_device_options, add_worker_options, notice, progress_bar
 from opshim.report.text import count
-
-if TYPE_CHECKING:
-    from opshim.backends.profile import Profile
 
 _DTYPES = "float32,float64,float16,int64,bool"
 
@@ -65,13 +62,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _save(profile: "Profile", path: str) -> None:
+def _save(profile: Profile, path: str) -> None:
     profile.save(path)
     kernels, faults = count(len(profile.kernels), "kernel"), count(len(profile.faults), "fault")
     notice(f"wrote {path}: {kernels}, {faults}")
 
 
-def _probe(profile: "Profile", device_name: str, args: argparse.Namespace) -> int:
+def _probe(profile: Profile, device_name: str, args: argparse.Namespace) -> int:
     from opshim.conformance.probe.findings import Findings
     from opshim.conformance.probe.table import Conformance
     from opshim.conformance.results import ProbePlan

@@ -5,6 +5,7 @@ to compare. It is applied to the device's results and to the CPU's alike.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from opshim._torch.ops import Op
 Arguments = Mapping[str, Any]
 Form = Callable[[Arguments, list[Any]], list[Any]]
 
+#: The families in which even the first result's shape is the backend's choice.
+FREE_SHAPE = ("_cdist_backward",)
 _FORMS: dict[str, Form] = {}
 
 
@@ -27,11 +30,6 @@ def family(op: Op) -> str:
 def canonical(op: Op, arguments: Arguments, results: list[Any]) -> list[Any]:
     form = _FORMS.get(family(op))
     return form(arguments, results) if form else results
-
-
-def has_free_shape(op: Op) -> bool:
-    """Whether even the first result's shape is the backend's choice."""
-    return family(op) == "_cdist_backward"
 
 
 def _form(names: str) -> Callable[[Form], Form]:
@@ -88,16 +86,13 @@ def _tied_order(arguments: Arguments, results: list[Any]) -> list[Any]:
     return [values, _picked(source, dim, indices), repeated]
 
 
-def _pooled(axes: int) -> Form:
-    def form(arguments: Arguments, results: list[Any]) -> list[Any]:
-        values, indices = results
-        return [values, _picked(arguments["self"].flatten(-axes), -1, indices.flatten(-axes))]
-
-    return form
+def _pooled(axes: int, arguments: Arguments, results: list[Any]) -> list[Any]:
+    values, indices = results
+    return [values, _picked(arguments["self"].flatten(-axes), -1, indices.flatten(-axes))]
 
 
-_form("max_pool2d_with_indices adaptive_max_pool2d fractional_max_pool2d")(_pooled(2))
-_form("max_pool3d_with_indices adaptive_max_pool3d fractional_max_pool3d")(_pooled(3))
+_form("max_pool2d_with_indices adaptive_max_pool2d fractional_max_pool2d")(partial(_pooled, 2))
+_form("max_pool3d_with_indices adaptive_max_pool3d fractional_max_pool3d")(partial(_pooled, 3))
 
 
 @_form("_unique _unique2")
@@ -224,9 +219,7 @@ def _first_result(arguments: Arguments, results: list[Any]) -> list[Any]:
     return results[:1]
 
 
-@_form("_linalg_slogdet _thnn_fused_lstm_cell")
-def _first_two_results(arguments: Arguments, results: list[Any]) -> list[Any]:
-    return results[:2]
+_form("_linalg_slogdet _thnn_fused_lstm_cell")(lambda arguments, results: results[:2])
 
 
 @_form("_cdist_backward")

@@ -1,22 +1,19 @@
 """Checks a kernel on a backend's Autograd key, which brings its own backward pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import tensors_in, written_tensors
+from opshim._torch.arguments import CPU, tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim.backends.faults import Args, Kwargs
 from opshim.compare import tolerance
 from opshim.compare.saved import read
 from opshim.compare.tolerance import Tolerance
 from opshim.impls.host.call import HostCall
-
-Args = Sequence[Any]
-Kwargs = Mapping[str, Any]
-_CPU = torch.device("cpu")
 
 
 class GradientReference:
@@ -86,5 +83,5 @@ def _run(
 
 def _weights(output: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    host = torch.randn(output.shape, generator=generator, device=_CPU).to(output.dtype)
+    host = torch.randn(output.shape, generator=generator, device=CPU).to(output.dtype)
     return host.to(output.device)

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import memory_id, tensors_in, written_tensors
+from opshim._torch.arguments import CPU, memory_id, tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.compare import noise, tolerance
-from opshim.compare.canonical import canonical, family, has_free_shape
+from opshim.compare.canonical import FREE_SHAPE, canonical, family
 from opshim.compare.saved import SavedArguments, bits, identical, read
 from opshim.compare.tolerance import Tolerance, is_inexact
 from opshim.impls.host import cpu_kernels
 
-_CPU = torch.device("cpu")
 _MANY = 8
 # Nothing is rounded inside these, so a jump in the result is never excused by one in the input.
 _EXACT = (
@@ -57,7 +56,7 @@ def _has_nonzero(tensor: Tensor) -> bool:
 def _flat(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [leaf for item in value for leaf in _flat(item)]
-    return [torch.tensor(value, device=_CPU) if isinstance(value, bool | int | float) else value]
+    return [torch.tensor(value, device=CPU) if isinstance(value, bool | int | float) else value]
 
 
 class Reference(SavedArguments):
@@ -164,7 +163,7 @@ class Reference(SavedArguments):
                 continue
             # The shapes of later results may be the backend's choice, but never an index's dtype.
             is_index = want.dtype == torch.int64 != got.dtype and got.numel()
-            counts = is_index or (index == 0 and not has_free_shape(self.op))
+            counts = is_index or (index == 0 and family(self.op) not in FREE_SHAPE)
             if counts and (message := tolerance.form_difference(got, want)):
                 return message
         if self._is_random():

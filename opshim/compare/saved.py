@@ -9,7 +9,7 @@ from torch import Tensor
 from opshim._base.errors import Declined
 from opshim._torch.arguments import has_storage, memory_id, tensors_in, written_tensors
 from opshim._torch.ops import Op
-from opshim._torch.strides import span
+from opshim._torch.strides import place_of, span
 from opshim.backends.faults import dtype_name
 from opshim.impls.host import transfer
 from opshim.impls.host.call import read_only, snapshot
@@ -24,7 +24,7 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
     # DirectML gives every view the offset 0, so the two halves of a tensor look like one place.
     if not tensor.numel() or not has_storage(tensor):
         return (id(tensor),)
-    return memory_id(tensor), *transfer.place_of(tensor)
+    return memory_id(tensor), *place_of(tensor)
 
 
 def identical(a: Tensor, b: Tensor) -> bool:
@@ -137,7 +137,7 @@ class SavedArguments:
             if tensor.is_cpu:
                 tensor.copy_(before)
             elif _skips_memory(tensor) and _skips_memory(before):
-                transfer.write_back(_whole(tensor), _whole(before))
+                transfer.write_back(transfer.whole_span(tensor), transfer.whole_span(before))
             else:
                 transfer.write_back(tensor, before, by_span=True)
 
@@ -146,12 +146,8 @@ def _skips_memory(tensor: Tensor) -> bool:
     return span(tensor) > tensor.numel()
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((span(tensor),), (1,))
-
-
 def _between(tensor: Tensor) -> Tensor:
     """A copy of a view's span in which the view's own elements are zero."""
-    image = _whole(tensor).clone()
+    image = transfer.whole_span(tensor).clone()
     image.as_strided(tensor.shape, tensor.stride()).zero_()
     return image

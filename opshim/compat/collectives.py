@@ -116,7 +116,7 @@ def _is_receive(op: Op) -> bool:
 
 def _staged(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a collective on host copies. Each writes its first argument, which no schema marks."""
-    from opshim._torch.collectives import finished_work, unboxed, work_then
+    from opshim._torch.collectives import finished_work, work_then
 
     targets, *rest = args
     is_barrier = op.name() == "c10d::barrier"
@@ -140,7 +140,7 @@ def _staged(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             call.write_back(written, transfer.write_back)
 
     has_tensors = isinstance(result, tuple)
-    work = unboxed(result[-1] if has_tensors else result)
+    work = torch.distributed.Work.unbox(result[-1] if has_tensors else result)
     # A rank may post a receive before the send that its peer is waiting for.
     if _is_receive(op):
         return work_then(work, write_back)

@@ -38,13 +38,10 @@ def install(stack: ExitStack, offloader: Offloader) -> None:
         return
 
     # A sparse gradient would have to stay on the CPU, and autograd wants it beside its weight.
-    def note() -> None:
-        offloader.router.recorder.note(
-            "Embeddings with sparse=True got dense gradients on the device."
-        )
+    text = "Embeddings with sparse=True got dense gradients on the device."
 
     def dense_gradient(*args: Any) -> Tensor:
-        note()
+        offloader.router.recorder.note(text)
         return aten.embedding_dense_backward(*args)
 
     bag_backward = aten._embedding_bag_backward.default
@@ -52,7 +49,7 @@ def install(stack: ExitStack, offloader: Offloader) -> None:
 
     def never_sparse(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args[position]:
-            note()
+            offloader.router.recorder.note(text)
         return native(*args[:position], False, *args[position + 1 :], **kwargs)
 
     for key in (backend.key, "Autograd" + backend.key):

@@ -17,7 +17,7 @@ from opshim.compat.offload.tensors import OffloadedTensor, mark, unmark
 def install(stack: ExitStack, device_type: str) -> None:
     def take_over(tensor: Tensor, value: Any) -> bool:
         """Do `tensor.data = value` if it goes to, from or beside the device."""
-        if not (_is_plain(value) and _is_plain(tensor)):
+        if not (identity.is_plain(value) and identity.is_plain(tensor)):
             return False
         homes = [getattr(type(each), "home", None) for each in (tensor, value)]
         if homes == [None, None] and tensor.is_cpu == value.is_cpu:
@@ -58,8 +58,3 @@ def install(stack: ExitStack, device_type: str) -> None:
 
     identity.wrap_conversions(stack, convert)
     identity.wrap_data_setter(stack, take_over)
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether it has data of its own: a wrapper class must be left to torch."""
-    return isinstance(value, Tensor) and not identity.is_wrapper(value)

@@ -30,9 +30,8 @@ _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
 def install(stack: ExitStack, backend: Backend) -> None:
-    kernels, key = Kernels(), backend.key
     stack.callback(opaque.forget_locations)
-    stack.callback(kernels.remove)
+    kernels, key = Kernels(stack), backend.key
     record(stack, "view replay", replay_views, replay_views(True))
     kernels.intercept(_as_strided, key, lambda native, args, kwargs: _view(native, *args, **kwargs))
     replacements: dict[Any, Any] = {

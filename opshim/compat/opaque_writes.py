@@ -5,8 +5,9 @@ were given. The old memory, its views, and every caller that holds the tensor by
 mode, `torch.ops`) never see the write. An `out=` of another size raises or ends the process.
 """
 
-import threading
 from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,28 +29,20 @@ from opshim._torch.schema import describe
 from opshim.backends.live import Backend
 from opshim.compat import opaque_views
 from opshim.impls import variants
+from opshim.routing.gaps import Args, Kwargs
 
 aten = torch.ops.aten
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 _copy = aten.copy_.default
-
-
-class _Sizing(threading.local):
-    #: The `out=` op whose functional form is finding the size of its result.
-    op: Op | None = None
-
-
-_sizing = _Sizing()
+#: The `out=` op whose functional form is finding the size of its result.
+_sizing: ContextVar[Op | None] = ContextVar("sizing", default=None)
 
 
 def install(stack: ExitStack, backend: Backend) -> None:
-    kernels = Kernels()
-    stack.callback(kernels.remove)
+    kernels = Kernels(stack)
     for op in filter(None, map(lookup, backend.kernels())):
         schema = describe(op)
         if schema.written and not schema.is_inplace_view and backend.callable_form(op) is op:
-            kernels.intercept(op, backend.key, _copier() if op is _copy else _writer(op))
+            kernels.intercept(op, backend.key, _copier if op is _copy else _writer(op))
     for op in autograd_guards.ops_with_out():
         form = backend.callable_form(op)
         if has_kernel(op.name(), IMPLICIT):
@@ -58,7 +51,8 @@ def install(stack: ExitStack, backend: Backend) -> None:
             if has_kernel(op.name(), backend.key) and (composite := composite_kernel(op)):
                 # The backend's kernel hides the composite from autograd, which then has none.
                 kernels.override(op.name(), "Autograd" + backend.key, composite)
-        autograd_guards.above_autograd(kernels, op, backend.key, _with_empty_outs(op, form))
+        handler = partial(_with_empty_outs, op, form)
+        autograd_guards.above_autograd(kernels, op, backend.key, handler)
 
 
 def _deliver(target: Tensor, result: Tensor, args: Args) -> None:
@@ -72,30 +66,27 @@ def _deliver(target: Tensor, result: Tensor, args: Args) -> None:
         opaque.point_at(target, result.to(target.dtype, copy=bool(is_shared)))
 
 
-def _copier() -> Handler:
-    def copy(native: Kernel, args: Args, kwargs: Kwargs) -> Tensor:
-        target, source = args[:2]
-        if not isinstance(source, Tensor):
-            return target.fill_(source)
-        # The backend's own kernels copy from tensors with more dimensions, all of size one.
-        if source.shape != target.shape and source.dim() <= target.dim():
-            source = source.expand(target.shape)  # The kernel would repeat the first element.
-        if not target.numel():
-            return target
-        if source.is_cpu and target.numel() == 1 and opaque.location_of(target):
-            # The upload of one number would fill the whole allocation.
-            return _copy(target, native(target.new_empty(target.shape), source))
-        result = native(target, source)
-        if result is target:
-            opaque_views.publish(target, native)
-        elif target.is_cpu:
-            _copy(target, result.reshape(target.shape))
-        else:
-            native(target, result)
-            opaque_views.publish(target, native)
+def _copier(native: Kernel, args: Args, kwargs: Kwargs) -> Tensor:
+    target, source = args[:2]
+    if not isinstance(source, Tensor):
+        return target.fill_(source)
+    # The backend's own kernels copy from tensors with more dimensions, all of size one.
+    if source.shape != target.shape and source.dim() <= target.dim():
+        source = source.expand(target.shape)  # The kernel would repeat the first element.
+    if not target.numel():
         return target
-
-    return copy
+    if source.is_cpu and target.numel() == 1 and opaque.location_of(target):
+        # The upload of one number would fill the whole allocation.
+        return _copy(target, native(target.new_empty(target.shape), source))
+    result = native(target, source)
+    if result is target:
+        opaque_views.publish(target, native)
+    elif target.is_cpu:
+        _copy(target, result.reshape(target.shape))
+    else:
+        native(target, result)
+        opaque_views.publish(target, native)
+    return target
 
 
 def _writer(op: Op) -> Handler:
@@ -108,13 +99,13 @@ def _writer(op: Op) -> Handler:
     def sized(native: Kernel, args: Args, kwargs: Kwargs, outs: list[Tensor]) -> Any:
         """A call with an empty `out=`, which some kernels take for the size of the result."""
         assert functional is not None
-        if _sizing.op is op:
+        if _sizing.get() is op:
             return native(*args, **kwargs) if any(out.numel() for out in outs) else _packed(outs)
-        outer, _sizing.op = _sizing.op, op
+        outer = _sizing.set(op)
         try:
             result = functional(*args, **{k: v for k, v in kwargs.items() if k not in schema.outs})
         finally:
-            _sizing.op = outer
+            _sizing.reset(outer)
         pairs = list(zip(outs, tensors_in([result]), strict=True))
         if all(out.dtype == made.dtype or not made.numel() for out, made in pairs):
             return result
@@ -149,26 +140,22 @@ def _packed(results: list[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _with_empty_outs(op: Op, form: Op) -> Handler:
+def _with_empty_outs(op: Op, form: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
     """For the user's own calls. Below autograd, a given `out=` looks like one that torch sized."""
     names = describe(op).outs
-
-    def call(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
-        outs = [kwargs[name] for name in names]
-        if not all(isinstance(out, Tensor) and not out.is_cpu for out in outs) or (
-            torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((*args, *outs)))
-        ):
-            return native(*args, **kwargs)  # Torch refuses most of these, in its own words.
-        results = []
-        if form is not op and "device" not in describe(form).names:
-            results = tensors_in([form(*args, **{k: kwargs[k] for k in kwargs.keys() - {*names}})])
-        # The dtype of `out` can decide how the op computes, or make it refuse.
-        if not results or (len(outs) == 1 and results[0].dtype != outs[0].dtype):
-            results = [out.new_empty(0) if out.numel() else out for out in outs]
-            native(*args, **{**kwargs, **dict(zip(names, results, strict=True))})
-        for out, result in zip(outs, results, strict=True):
-            if result is not out:
-                (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
-        return _packed(outs)
-
-    return call
+    outs = [kwargs[name] for name in names]
+    if not all(isinstance(out, Tensor) and not out.is_cpu for out in outs) or (
+        torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((*args, *outs)))
+    ):
+        return native(*args, **kwargs)  # Torch refuses most of these, in its own words.
+    results = []
+    if form is not op and "device" not in describe(form).names:
+        results = tensors_in([form(*args, **{k: kwargs[k] for k in kwargs.keys() - {*names}})])
+    # The dtype of `out` can decide how the op computes, or make it refuse.
+    if not results or (len(outs) == 1 and results[0].dtype != outs[0].dtype):
+        results = [out.new_empty(0) if out.numel() else out for out in outs]
+        native(*args, **{**kwargs, **dict(zip(names, results, strict=True))})
+    for out, result in zip(outs, results, strict=True):
+        if result is not out:
+            (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+    return _packed(outs)

@@ -45,10 +45,6 @@ def _of_decompositions(reason: str, message: str, **scope: Any) -> Known:
     return Known("*", reason, message, targets="cpu", **scope)
 
 
-def _of_torchvulkan(entries: str, reason: str, message: str) -> Known:
-    return Known(entries, f"torchvulkan: {reason}", message, targets="vulkan")
-
-
 _FEW_DIGITS = r"^(?:result|gradient) \d: (-?[\d.]{4})[\d.]*, not \1"
 
 KNOWN: tuple[Known, ...] = (
@@ -63,15 +59,17 @@ KNOWN: tuple[Known, ...] = (
         _FEW_DIGITS,
         targets="bare",
     ),
-    _of_torchvulkan(
+    Known(
         "pow special.polygamma*",
-        "its kernel is good to four to six digits",
+        "torchvulkan: its kernel is good to four to six digits",
         _FEW_DIGITS,
+        targets="vulkan",
     ),
-    _of_torchvulkan(
+    Known(
         "linalg.eigh linalg.eigvals",
-        "it gives eigenvectors of the other sign, or eigenvalues in another order",
+        "torchvulkan: it gives eigenvectors of the other sign, or eigenvalues in another order",
         r"^(result|gradient) \d: [-(\d]",
+        targets="vulkan",
     ),
     _of_decompositions(
         "the CPU's kernel ignores the strides of its out= tensor",

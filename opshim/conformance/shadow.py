@@ -6,15 +6,14 @@ once by its kernel and once by each of its decompositions.
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
-from opshim._torch.dispatcher import composite_kernel, has_kernel
+from opshim._torch.arguments import CPU, map_tensors, tensors_in, with_tensors_for_numbers
+from opshim._torch.dispatcher import Kernel, composite_kernel, has_kernel
 from opshim._torch.modes import Mode, honour_lazy_bits
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -24,9 +23,6 @@ from opshim.conformance.cases import Case
 from opshim.conformance.loop import EntryLoop, Problems
 from opshim.conformance.results import Outcome, Plan
 from opshim.impls import decompositions, variants
-
-Function = Callable[..., Any]
-_CPU = torch.device("cpu")
 
 
 class Shadow(Mode):
@@ -84,9 +80,9 @@ def _hides_kernels(op: Op) -> bool:
     return is_composite and not describe(op).is_view and any(word in op.name() for word in words)
 
 
-def _observe(op: Op, function: Function, args: Any, kwargs: Any, double: bool = False) -> Any:
+def _observe(op: Op, function: Kernel, args: Any, kwargs: Any, double: bool = False) -> Any:
     """A call on copies of its arguments: its results, and those copies afterwards."""
-    placer = samples.Placer(_CPU, "given", cases.DOUBLE if double else {})
+    placer = samples.Placer(CPU, "given", cases.DOUBLE if double else {})
     args, kwargs = map_tensors(placer.tensor, (args, kwargs))
     with torch.random.fork_rng(devices=[]) if describe(op).is_random else contextlib.nullcontext():
         result = function(*args, **kwargs)
@@ -120,7 +116,7 @@ class DecompositionChecker(EntryLoop):
         return found or cases.refused_cases(entry, self.plan)
 
     def run(self, case: Case) -> Problems:
-        cases.unless_refused(case.run, _CPU, within=self._shadow)
+        cases.unless_refused(case.run, CPU, within=self._shadow)
         problems, self._shadow.problems = self._shadow.problems, []
         return problems
 

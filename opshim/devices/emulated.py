@@ -110,10 +110,11 @@ def _install(profile: Profile, tensors: Tensors) -> None:
             _kernels.register(name, _KEY, _host_kernel(op, tensors))
     for name in profile.autograd_kernels:
         if (op := lookup(name)) is not None and not describe(op).is_view:
-            _kernels.register(name, "Autograd" + _KEY, _autograd_kernel(op))
+            _kernels.register(name, "Autograd" + _KEY, partial(_autograd_kernel, op))
     for op, faults in rules.items():
         if has_kernel(op.name(), _KEY) and op.name() not in basics:
-            _kernels.override(op.name(), _KEY, _faulty(op, faults, _host_kernel(op, tensors)))
+            kernel = partial(_faulty, op, faults, _host_kernel(op, tensors))
+            _kernels.override(op.name(), _KEY, kernel)
 
 
 def _install_late(op: Op, tensors: Tensors) -> None:
@@ -133,24 +134,17 @@ def _takes_a_kernel(op: Op) -> bool:
     )
 
 
-def _faulty(op: Op, faults: list[Fault], kernel: Kernel) -> Kernel:
+def _faulty(op: Op, faults: list[Fault], kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     """A kernel that raises on its known faults, even those that really abort or give wrong data."""
-
-    def faulty(*args: Any, **kwargs: Any) -> Any:
-        for fault in faults:
-            if matches(fault, op, args, kwargs):
-                raise RuntimeError(f"{op.name()} (emulated fault, {fault.status}): {fault.reason}")
-        return kernel(*args, **kwargs)
-
-    return faulty
+    for fault in faults:
+        if matches(fault, op, args, kwargs):
+            raise RuntimeError(f"{op.name()} (emulated fault, {fault.status}): {fault.reason}")
+    return kernel(*args, **kwargs)
 
 
-def _autograd_kernel(op: Op) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        with without_modes():
-            return differentiable.run(op, args, kwargs)
-
-    return kernel
+def _autograd_kernel(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    with without_modes():
+        return differentiable.run(op, args, kwargs)
 
 
 @cache

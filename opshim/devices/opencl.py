@@ -1,6 +1,6 @@
 """The embedded OpenCL device: tensors in OpenCL buffers, and opshim's kernels as its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -31,7 +31,7 @@ _fallbacks: list[Fallback] = []
 class EmbeddedSpace:
     """Tensors whose storages hold pooled buffers."""
 
-    tensor: Callable[[Any, torch.dtype, int, Sequence[int], Sequence[int]], Tensor]
+    tensor: Callable[..., Tensor]
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")  # until the slot is claimed

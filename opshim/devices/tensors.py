@@ -9,6 +9,7 @@ from torch import Tensor
 from opshim._torch.dispatcher import Kernel, cpu_kernel
 from opshim._torch.python_device import point_at, storage_at, tensor_over
 from opshim._torch.strides import dense_strides, span_of
+from opshim.impls.structural import forms_of_set
 
 aten = torch.ops.aten
 
@@ -125,10 +126,6 @@ class Tensors:
 
     def kernels(self) -> dict[str, Kernel]:
         """Everything that a device needs before any arithmetic, by op name."""
-
-        def set_whole(tensor: Tensor, storage: Any) -> Tensor:
-            return self.place(tensor, storage, 0, (storage.nbytes() // tensor.element_size(),))
-
         metadata_only = (
             aten.as_strided.default,
             aten.view.default,
@@ -145,15 +142,6 @@ class Tensors:
             "aten::_copy_from": self.copy_from,
             "aten::_copy_from_and_resize": self.copy_and_resize,
             "aten::_local_scalar_dense": self.item,
-            "aten::set_": lambda tensor: set_whole(tensor, self.new_storage(0)),
-            "aten::set_.source_Storage": set_whole,
-            "aten::set_.source_Storage_storage_offset": self.place,
-            "aten::set_.source_Tensor": lambda tensor, source: self.place(
-                tensor,
-                source.untyped_storage(),
-                source.storage_offset(),
-                source.shape,
-                source.stride(),
-            ),
+            **forms_of_set(self.place),
             **{op.name(): cpu_kernel(op) for op in metadata_only},
         }

@@ -6,6 +6,7 @@ from torch import Tensor
 from opshim._base.errors import Declined
 from opshim.backends.faults import repairing
 from opshim.impls.host.transfer import flip_lazy_bits
+from opshim.impls.shapes import merged_dims
 
 _FEW_DIMS = 5
 
@@ -62,14 +63,7 @@ def _rounded_to_half(x: Tensor) -> Tensor:
 
 
 def _copy_in_few_dims(target: Tensor, source: Tensor) -> None:
-    order = sorted(range(target.dim()), key=target.stride, reverse=True)
-    dims: list[tuple[int, int, int]] = []
-    for size, into, outof in ((target.shape[d], target.stride(d), source.stride(d)) for d in order):
-        if dims and dims[-1][1:] == (into * size, outof * size):
-            dims[-1] = dims[-1][0] * size, into, outof
-        elif size != 1:
-            dims.append((size, into, outof))
-    sizes, intos, outofs = zip(*dims or [(1, 1, 1)], strict=True)
+    sizes, intos, outofs = merged_dims(target, source)
     target, source = target.as_strided(sizes, intos), source.as_strided(sizes, outofs)
     if target.dim() > _FEW_DIMS:
         shortest = sizes.index(min(sizes))

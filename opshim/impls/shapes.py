@@ -32,6 +32,18 @@ def along(vector: Tensor, dim: int, rank: int) -> Tensor:
     return vector.reshape(resized([1] * rank, dim, vector.numel()))
 
 
+def merged_dims(target: Tensor, source: Tensor) -> tuple[tuple[int, ...], ...]:
+    """The sizes and both tensors' strides, in as few dimensions as can walk the target in order."""
+    order = sorted(range(target.dim()), key=target.stride, reverse=True)
+    dims: list[tuple[int, int, int]] = []
+    for size, into, outof in ((target.shape[d], target.stride(d), source.stride(d)) for d in order):
+        if dims and dims[-1][1:] == (into * size, outof * size):
+            dims[-1] = dims[-1][0] * size, into, outof
+        elif size != 1:
+            dims.append((size, into, outof))
+    return tuple(zip(*dims or [(1, 1, 1)], strict=True))
+
+
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)

@@ -1,7 +1,7 @@
 """Views and other ops on a tensor's metadata, which can never go through the CPU."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -9,18 +9,13 @@ from torch import Tensor
 
 from opshim._base.errors import Declined
 from opshim._torch.arguments import has_storage, memory_id
-from opshim._torch.dispatcher import cpu_kernel, has_kernel
+from opshim._torch.dispatcher import Kernel, cpu_kernel, has_kernel
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim._torch.strides import span
+from opshim._torch.strides import dense_strides, span_of
 from opshim.impls import copies
 
 aten = torch.ops.aten
-Function = Callable[..., Any]
-
-
-def _copy_and_resize(source: Tensor, target: Tensor) -> Tensor:
-    return target.resize_(source.shape).copy_(source)
 
 
 def _is_set_to(tensor: Tensor, other: Tensor) -> bool:
@@ -31,21 +26,30 @@ def _is_set_to(tensor: Tensor, other: Tensor) -> bool:
 def _set(tensor: Tensor, storage: Any, offset: int, size: Sequence[int], stride: Any = ()) -> Any:
     if not has_storage(tensor):
         raise Declined("this backend's tensors have no storage")
-    model = torch.empty_strided(
-        size, stride or torch.empty(size, device="meta").stride(), device="meta"
-    )
-    needed = span(model)
+    needed = span_of(size, stride or dense_strides(tuple(size)))
     if needed and (offset + needed) * tensor.element_size() > storage.nbytes():
         raise Declined("the storage would have to grow")
     cpu_kernel(aten.set_.source_Storage_storage_offset)(tensor, storage, offset, size, stride)
     return tensor
 
 
-def _set_to(tensor: Tensor, source: Tensor) -> Tensor:
+def _set_to(place: Kernel, tensor: Tensor, source: Tensor) -> Tensor:
     if not has_storage(source):
         raise Declined("this backend's tensors have no storage")
-    place = int(source.storage_offset()), source.shape, source.stride()
-    return _set(tensor, source.untyped_storage(), *place)
+    geometry = int(source.storage_offset()), source.shape, source.stride()
+    return place(tensor, source.untyped_storage(), *geometry)
+
+
+def forms_of_set(place: Kernel) -> dict[str, Kernel]:
+    """Every form of `set_`, from the one that takes a storage, an offset, a size and strides."""
+    return {
+        "aten::set_": lambda tensor: _set_to(place, tensor, tensor.new_empty(0)),
+        "aten::set_.source_Storage": lambda tensor, storage: place(
+            tensor, storage, 0, (storage.nbytes() // tensor.element_size(),)
+        ),
+        "aten::set_.source_Storage_storage_offset": place,
+        "aten::set_.source_Tensor": partial(_set_to, place),
+    }
 
 
 def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
@@ -54,26 +58,21 @@ def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
     fresh = torch.empty(size, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format)
     if kept := min(tensor.numel(), fresh.numel()):
         fresh.as_strided((kept,), (1,)).copy_(tensor.as_strided((kept,), (1,)))
-    return _set_to(tensor, fresh)
+    return _set_to(_set, tensor, fresh)
 
 
-_BY_NAME: dict[str, Function] = {
+_BY_NAME: dict[str, Kernel] = {
     "aten::_copy_from": copies.copy_from,
-    "aten::_copy_from_and_resize": _copy_and_resize,
+    "aten::_copy_from_and_resize": lambda source, out: out.resize_(source.shape).copy_(source),
     "aten::copy_": copies.copy,
     "aten::is_set_to": _is_set_to,
     "aten::resize_": _resize,
-    "aten::set_": lambda tensor: _set_to(tensor, tensor.new_empty(0)),
-    "aten::set_.source_Storage": lambda tensor, storage: _set(
-        tensor, storage, 0, (storage.nbytes() // tensor.element_size(),)
-    ),
-    "aten::set_.source_Storage_storage_offset": _set,
-    "aten::set_.source_Tensor": _set_to,
+    **forms_of_set(_set),
 }
 
 
 @cache
-def find(op: Op) -> Function | None:
+def find(op: Op) -> Kernel | None:
     if op.name() in _BY_NAME:
         return _BY_NAME[op.name()]
     if op.namespace != "aten" or not describe(op).is_view or not has_kernel(op.name(), "CPU"):

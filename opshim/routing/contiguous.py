@@ -1,6 +1,5 @@
 """The cheapest cure for a faulty kernel: the same kernel on plain copies of its arguments."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,23 +27,19 @@ def could_help(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return not all(map(_is_plain, tensors_in((*args, *kwargs.values()))))
 
 
-def on_copies(op: Op, native: Kernel, is_faulty: Callable[..., object]) -> Kernel:
+def on_copies(op: Op, native: Kernel, is_faulty: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     """`native` behind contiguous copies. `is_faulty(op, args, kwargs)` says if they are no cure."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        tensors = {id(tensor): tensor for tensor in tensors_in((*args, *kwargs.values()))}
-        written = written_tensors(op, args, kwargs)
-        memories = [memory_id(tensor) for tensor in tensors.values()]
-        if any(memories.count(memory_id(tensor)) > 1 for tensor in written):
-            raise Declined("its arguments share memory")
-        call = HostCall(args, kwargs, _plain)
-        if is_faulty(op, call.args, call.kwargs):
-            raise Declined("the fault holds for contiguous tensors too")
-        result = call.run(native)
-        call.write_back(written, _store)
-        return call.results(result, lambda tensor: tensor)
-
-    return run
+    tensors = {id(tensor): tensor for tensor in tensors_in((*args, *kwargs.values()))}
+    written = written_tensors(op, args, kwargs)
+    memories = [memory_id(tensor) for tensor in tensors.values()]
+    if any(memories.count(memory_id(tensor)) > 1 for tensor in written):
+        raise Declined("its arguments share memory")
+    call = HostCall(args, kwargs, _plain)
+    if is_faulty(op, call.args, call.kwargs):
+        raise Declined("the fault holds for contiguous tensors too")
+    result = call.run(native)
+    call.write_back(written, _store)
+    return call.results(result, lambda tensor: tensor)
 
 
 def _plain(tensor: Tensor) -> Tensor:

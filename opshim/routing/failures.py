@@ -3,7 +3,9 @@
 import dis
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -61,6 +63,17 @@ def _decoded(data: bytes) -> str:
 def mark_final(error: BaseException) -> None:
     """Keep the ops further out from taking this error for a fault of their own."""
     error.opshim_final = True  # type: ignore[attr-defined]
+
+
+def call_as_final(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The function may decline, but any other error of its must reach the user."""
+    try:
+        return function(*args, **kwargs)
+    except Declined:
+        raise
+    except Exception as error:
+        mark_final(error)
+        raise
 
 
 def is_final(error: BaseException) -> bool:

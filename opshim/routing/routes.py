@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from opshim._base.errors import Declined, UnsupportedOpError
 from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel
@@ -15,7 +15,7 @@ from opshim.impls import custom, decompositions, opencl, simplifying, structural
 from opshim.impls.decompositions.predict import stays_on_device
 from opshim.impls.host import roundtrip
 from opshim.routing import contiguous
-from opshim.routing.failures import mark_final
+from opshim.routing.failures import call_as_final
 from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.state import state
 
@@ -89,7 +89,8 @@ class CustomRoute(Route):
 
     def _find(self, op: Op, *_: object) -> Kernel | None:
         function = custom.find(op)
-        return partial(_run_custom, function) if function and not inside_custom(op) else None
+        # Another route would hide the user's bug.
+        return partial(call_as_final, function) if function and not inside_custom(op) else None
 
 
 class ContiguousRoute(Route):
@@ -101,7 +102,7 @@ class ContiguousRoute(Route):
         def choose(gap: Gap, args: Args, kwargs: Kwargs) -> Kernel | None:
             if gap.native is None or not contiguous.could_help(request.op, args, kwargs):
                 return None
-            return contiguous.on_copies(request.op, gap.native, request.fault_for)
+            return partial(contiguous.on_copies, request.op, gap.native, request.fault_for)
 
         yield Candidate(needs_trial=True, choose=choose)
 
@@ -204,16 +205,6 @@ def inside_custom(op: Op) -> bool:
 
 def _family(op: Op) -> str:
     return op.name().partition(".")[0].rstrip("_")
-
-
-def _run_custom(function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except Declined:
-        raise
-    except Exception as error:
-        mark_final(error)  # Another route would hide the user's bug.
-        raise
 
 
 NOT_ALLOWED = "not among the allowed routes"

@@ -15,7 +15,7 @@ from opshim.impls import custom, opencl
 from opshim.report import schema
 from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.router import Router
-from opshim.routing.state import state
+from opshim.routing.state import serving, state
 
 _log = logging.getLogger(__name__)
 _FOR_SPEED = Gap("native", schema.FOR_SPEED)
@@ -48,7 +48,8 @@ def serve_faster(
     else:
         started = perf_counter()
         try:
-            result = _by_kernel(op, function, args, kwargs)
+            with serving(op, way), without_autograd_or_autocast(), without_torch_function():
+                result = function(*args, **kwargs)
         except Declined as reason:
             _log.debug("%s was declined by the faster kernel: %s", op._name, reason)
             return native(*args, **kwargs)
@@ -80,13 +81,3 @@ def _way(op: Op, backend: Backend) -> tuple[str, Kernel | None]:
     # It has no derivative of its own, so whatever serves it must be made of differentiable ops.
     fused = opencl.fused(op)
     return ("fused", fused) if fused else ("decomposition", composite_kernel(op))
-
-
-def _by_kernel(op: Op, kernel: Kernel, args: Args, kwargs: Kwargs) -> Any:
-    outer = state.serving
-    state.serving = (*outer, (op, "opencl"))
-    try:
-        with without_autograd_or_autocast(), without_torch_function():
-            return kernel(*args, **kwargs)
-    finally:
-        state.serving = outer

@@ -15,7 +15,7 @@ from opshim._base.errors import Declined
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim.routing.backup import Backup, at_risk
-from opshim.routing.failures import Crashed, is_bug, is_final, mark_final, message_of
+from opshim.routing.failures import Crashed, call_as_final, is_bug, is_final, message_of
 from opshim.routing.state import Trial, state
 
 _log = logging.getLogger(__name__)
@@ -43,7 +43,10 @@ class Planner:
         risked = at_risk(op, args, kwargs)
         backup = Backup(op, risked) if risked and verdict is None else None
         if risked and (backup is None or not backup.whole):
-            return _without_a_way_back(function, args, kwargs)
+            # An in-place function that has proved itself. A leaf may leave, as it cannot be undone.
+            if state.trial is None:
+                return call_as_final(function, *args, **kwargs)
+            return function(*args, **kwargs)
         random_state = torch.get_rng_state() if describe(op).is_random else None
         outer, bug = state.trial, None
         trial = state.trial = Trial()
@@ -71,15 +74,3 @@ class Planner:
         if random_state is not None:
             torch.set_rng_state(random_state)
         raise Declined(reason) if bug is None else Crashed(bug)
-
-
-def _without_a_way_back(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Run an in-place function that has proved itself. A leaf may leave, as it cannot be undone."""
-    try:
-        return function(*args, **kwargs)
-    except Declined:
-        raise
-    except Exception as error:
-        if state.trial is None:
-            mark_final(error)
-        raise

@@ -12,7 +12,7 @@ import enum
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -171,12 +171,8 @@ def _is_differentiated(result: Tensor, args: tuple[Any, ...]) -> bool:
 
 def _is_building_a_module() -> bool:
     """Whether a module's constructor is running: many call their layers to learn a shape."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
-            return True
-        frame = frame.f_back
-    return False
+    constructors = (f for f, _ in walk_stack(sys._getframe()) if f.f_code.co_name == "__init__")
+    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in constructors)
 
 
 def _move_optimizer_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

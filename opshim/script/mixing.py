@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opshim._torch.arguments import has_storage, tensors_in
+from opshim._torch.arguments import CPU, has_storage, tensors_in
 from opshim.compat.offload.calls import with_seeds_beside
 from opshim.impls.host.differentiable import DifferentiableCall
-
-_CPU = torch.device("cpu")
 
 #: These take tensors of two devices by design.
 _LEFT_ALONE = frozenset(
@@ -48,18 +46,18 @@ class Mixer:
         if on_host == len(tensors) or name in _LEFT_ALONE:
             return func(*args, **kwargs)
         if name in _TO_NUMPY:
-            return func(self._copy(args[0], _CPU), *args[1:], **kwargs)
+            return func(self._copy(args[0], CPU), *args[1:], **kwargs)
         if name in _DIFFERENTIATE:
             # The inputs must keep their identity.
             return func(*args, **with_seeds_beside(tensors_in(args[:1]), kwargs, self._copy))
-        if name in _TAKE_LENGTHS and _holds_integers(args[1:2]):
-            lengths = self._copy(args[1], _CPU)
+        if name in _TAKE_LENGTHS and args[1:] and getattr(args[1], "dtype", None) is torch.int64:
+            lengths = self._copy(args[1], CPU)
             others = args[0], *args[2:]
             return self._call_on(self._device, lambda x, *a: func(x, lengths, *a, **kwargs), others)
 
         generator = kwargs.get("generator")
-        if generator is not None and generator.device == _CPU:
-            home = _CPU
+        if generator is not None and generator.device == CPU:
+            home = CPU
         elif not on_host:
             return func(*args, **kwargs)
         elif kwargs.get("out") is not None:
@@ -74,7 +72,7 @@ class Mixer:
         def fetch(tensor: Tensor) -> Tensor:
             if tensor.device == home or tensor.is_meta:
                 return tensor
-            if isinstance(tensor, nn.Parameter) and home != _CPU and not is_shared(tensor):
+            if isinstance(tensor, nn.Parameter) and home != CPU and not is_shared(tensor):
                 self._move_in_place(tensor)
                 return tensor
             return self._copy(tensor, home)
@@ -83,7 +81,7 @@ class Mixer:
         return call.results(call.run(func), lambda tensor: tensor)
 
     def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
-        if device == _CPU and not tensor.is_cpu:
+        if device == CPU and not tensor.is_cpu:
             self.copies += 1
             self.bytes_copied += tensor.numel() * tensor.element_size()
         return tensor.to(device)
@@ -92,7 +90,3 @@ class Mixer:
 def is_shared(tensor: Tensor) -> bool:
     """Whether other processes see its memory. Moved, it would keep its updates from them."""
     return tensor.is_cpu and has_storage(tensor) and tensor.is_shared()
-
-
-def _holds_integers(values: tuple[Any, ...]) -> bool:
-    return any(isinstance(value, Tensor) and value.dtype == torch.int64 for value in values)

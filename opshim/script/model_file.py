@@ -4,7 +4,6 @@ import ast
 import inspect
 import os
 import sys
-from collections.abc import Callable
 from functools import reduce
 from importlib import import_module
 from itertools import takewhile
@@ -19,7 +18,7 @@ from opshim._base.errors import InputError
 from opshim.script import program
 from opshim.script.job import InputSpec, Program, computed_anything
 from opshim.script.process import Process
-from opshim.session.auditing import train
+from opshim.session.auditing import train, unfit
 
 _EXAMPLE = "--input 8x3x224x224"
 
@@ -32,15 +31,11 @@ def audit(what: Program, process: Process) -> None:
     inputs = tuple(map(_make_input, what.inputs))
     module = _import(Path(what.target).resolve())
     model = _named_model(module, what) if what.model else _only_model(module, what.target)
-    try:
-        inspect.signature(model.forward).bind(*inputs)
-    except TypeError as error:
+    if error := unfit(model.forward, *inputs):
         raise UsageError(
             f"{type(model).__name__}.forward does not take {len(inputs)} input(s): {error}. "
             "Give one --input for each argument"
-        ) from None
-    except ValueError:
-        pass  # A TorchScript method has no signature to check.
+        )
     assert process.limit is not None and process.job.steps is not None
     process.limit.lift()
     if process.adoption is not None:
@@ -95,7 +90,7 @@ def _named_model(module: ModuleType, what: Program) -> nn.Module:
         choices = ", ".join(c.__name__ for c in _classes_in(module)) or "no model"
         raise UsageError(f"{what.target} has no {name!r}: it defines {choices}") from None
     if callable(found) and not isinstance(found, nn.Module):
-        if problem := _unfit(found, *args, **kwargs):
+        if problem := unfit(found, *args, **kwargs):
             raise UsageError(
                 f'cannot call {name}: {problem}. Pass arguments as in "{what.target}:{name}(10)"'
             )
@@ -114,14 +109,6 @@ def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
         return ast.unparse(node.func), [ast.literal_eval(arg) for arg in node.args], kwargs
     except (SyntaxError, ValueError):
         raise UsageError(f"{text!r} is neither a name nor a call with literal arguments") from None
-
-
-def _unfit(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError as error:
-        return str(error)
-    return ""
 
 
 def _only_model(module: ModuleType, path: str) -> nn.Module:

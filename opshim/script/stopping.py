@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -101,7 +102,4 @@ class StepLimit:
 
 def _is_within_a_step(step: FrameType) -> bool:
     """Whether an optimizer's step was called by that of a subclass or a wrapper."""
-    frame = step.f_back
-    while frame is not None and frame.f_code is not step.f_code:
-        frame = frame.f_back
-    return frame is not None
+    return sum(frame.f_code is step.f_code for frame, _ in walk_stack(step)) > 1

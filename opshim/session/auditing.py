@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -111,25 +112,27 @@ def _choose(device: torch.device | str | None) -> tuple[torch.device, list[str]]
     return emulate("directml"), ["No accelerator was found, so DirectML was emulated."]
 
 
+def unfit(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """Why the function does not take these arguments. Empty if it may."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    except ValueError:
+        pass  # A TorchScript method has no signature to check.
+    return ""
+
+
 def _arguments(model: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Spread a tuple, a list or a dict over `forward`, unless it only takes the thing whole."""
-
-    def fits(*args: Any, **kwargs: Any) -> bool:
-        try:
-            inspect.signature(model.forward).bind(*args, **kwargs)
-        except TypeError:
-            return False
-        except ValueError:
-            pass  # A TorchScript method has no signature to check.
-        return True
-
+    refuses = partial(unfit, model.forward)
     if isinstance(example, Mapping):
-        by_name = all(isinstance(key, str) for key in example) and fits(**example)
-        return ((), dict(example)) if by_name or not fits(example) else ((example,), {})
+        by_name = all(isinstance(key, str) for key in example) and not refuses(**example)
+        return ((), dict(example)) if by_name or refuses(example) else ((example,), {})
     # A named tuple, such as a packed sequence, is one value.
-    if type(example) is tuple and (fits(*example) or not fits(example)):
+    if type(example) is tuple and (not refuses(*example) or refuses(example)):
         return example, {}
-    if type(example) is list and not fits(example):
+    if type(example) is list and refuses(example):
         return tuple(example), {}
     return (example,), {}
 

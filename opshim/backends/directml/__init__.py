@@ -59,7 +59,10 @@ def adapter_problem() -> str:
     module = sys.modules.get("torch_directml")
     # A module without a spec is a substitute, which another process could not import.
     if module is not None and (sys.platform == "win32" or module.__spec__ is None):
-        return _ask_here()
+        try:
+            return "" if module.is_available() else "none is listed"
+        except Exception as error:
+            return str(error)
     status, last_line = processes.run(_ASK, seconds=_SECONDS)
     if status is None:
         raise DeviceTimeoutError(
@@ -72,10 +75,3 @@ def adapter_problem() -> str:
 def has_adapter() -> bool:
     """For a process that has imported torch-directml."""
     return not adapter_problem()
-
-
-def _ask_here() -> str:
-    try:
-        return "" if sys.modules["torch_directml"].is_available() else "none is listed"
-    except Exception as error:
-        return str(error)

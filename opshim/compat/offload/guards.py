@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim._base.patches import replace
+from opshim._base.patches import around
 from opshim._torch import autograd_guards, eager, printing
 from opshim._torch.arguments import WIDEST, accelerator_in
 from opshim._torch.dispatcher import IMPLICIT, Handler, Kernel, Kernels, has_kernel
@@ -24,6 +24,7 @@ from opshim.backends.faults import dtype_name
 from opshim.compat.offload import operands
 from opshim.compat.offload.tensors import Offloader
 from opshim.routing import Gap
+from opshim.routing.gaps import Args, Kwargs
 from opshim.routing.state import state
 
 aten = torch.ops.aten
@@ -38,7 +39,7 @@ _MAKE_SPARSE = (
     *("to_sparse", "_to_sparse", "sparse_coo_tensor", "_sparse_coo_tensor_unsafe"),
     *(f"sparse_{kind}_tensor" for kind in ("csr", "csc", "bsr", "bsc", "compressed")),
 )
-_MAKE_NOTHING_NEW = ("shift", "freq", "semi_structured")
+_MAKE_NOTHING_NEW = ("shift", "freq", "semi_structured", "backward")
 _MAKE_INTEGERS = ("randint", "randperm", "tril_indices", "triu_indices")
 #: Kernels call these all the time. Where a miss only raises, they are watched from Python instead.
 _ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided")
@@ -53,7 +54,7 @@ def install(stack: ExitStack, offloader: Offloader) -> None:
     if limits.dense or (
         offloader.router.backend.is_embedded and not has_kernel("aten::_to_copy", key)
     ):
-        kernels.intercept(aten._to_copy.default, key, _copier(offloader))
+        kernels.intercept(aten._to_copy.default, key, functools.partial(_copy, offloader))
     if not limits.dense:
         return
     for prefixes, dtype in ((_MAKE_COMPLEX, torch.complex64), (_MAKE_FLOAT64, torch.float64)):
@@ -96,13 +97,9 @@ def install(stack: ExitStack, offloader: Offloader) -> None:
 
 @functools.cache
 def _named(prefixes: tuple[str, ...]) -> list[Op]:
-    found = []
     wanted = tuple(f"aten::{prefix}" for prefix in prefixes)
-    for name in all_op_names():
-        chosen = f"{name}.".startswith(wanted) and not any(w in name for w in _MAKE_NOTHING_NEW)
-        if chosen and "backward" not in name and (op := lookup(name)) is not None:
-            found.append(op)
-    return found
+    names = (name for name in all_op_names() if f"{name}.".startswith(wanted))
+    return [op for n in names if not any(w in n for w in _MAKE_NOTHING_NEW) and (op := lookup(n))]
 
 
 def _always(
@@ -131,14 +128,12 @@ def _sparse(kernels: Kernels, offloader: Offloader, key: str) -> None:
         _always(kernels, offloader, lookup(f"aten::{name}"), keys, None)
 
 
-def _copier(offloader: Offloader) -> Handler:
-    op, limits = aten._to_copy.default, offloader.limits
-
-    def copy(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        source = args[0]
-        if not isinstance(source, Tensor):  # A number that torch had wrapped.
-            source = torch.tensor(source, dtype=WIDEST[type(source)], device="cpu")
-        dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
+def _copy(offloader: Offloader, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+    op, limits, source = aten._to_copy.default, offloader.limits, args[0]
+    if not isinstance(source, Tensor):  # A number that torch had wrapped.
+        source = torch.tensor(source, dtype=WIDEST[type(source)], device="cpu")
+    dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
+    try:
         if device.type != offloader.device_type:
             kwargs["non_blocking"] = False
             if dtype is not source.dtype and limits.is_unsupported(dtype):
@@ -151,14 +146,8 @@ def _copier(offloader: Offloader) -> Handler:
         if source.is_cpu and source.dtype is not dtype and limits.is_unsupported(source.dtype):
             source = source.to(dtype)
         return native(source, **kwargs)
-
-    def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            return copy(native, args, kwargs)
-        except Declined as reason:
-            return offloader.router.serve(op, args, kwargs, Gap("failed", str(reason)))
-
-    return handler
+    except Declined as reason:
+        return offloader.router.serve(op, args, kwargs, Gap("failed", str(reason)))
 
 
 def _by_arguments(offloader: Offloader, op: Op) -> Handler:
@@ -166,7 +155,7 @@ def _by_arguments(offloader: Offloader, op: Op) -> Handler:
     sized = "size" in schema.names
     position = schema.names.index("dtype")
 
-    def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handler(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         given = args[position] if position < len(args) else kwargs.get("dtype")
         model = args[0] if args and isinstance(args[0], Tensor) else None
         if given is None and model is not None and not model.is_cpu and not sized:
@@ -203,7 +192,7 @@ def _default_dtype(op: Op, args: tuple[Any, ...]) -> torch.dtype:
     return torch.get_default_dtype()
 
 
-def _subtract_from_number(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _subtract_from_number(native: Kernel, args: Args, kwargs: Kwargs) -> Tensor:
     """DirectML's own kernel for `1.0 - x` puts the number on the device in float64."""
     tensor, number, *alpha = args
     if type(number) is not float:
@@ -217,7 +206,7 @@ def _allocator(offloader: Offloader, op: Op) -> Handler:
     """The last guard: all memory comes from here, whichever function or kernel wants it."""
     limits, by_arguments = offloader.limits, _by_arguments(offloader, op)
 
-    def handler(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handler(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         dtype = kwargs.get("dtype") or torch.get_default_dtype()
         if not limits.is_unsupported(dtype) and not limits.objection(dtype, len(args[0])):
             return native(*args, **kwargs)
@@ -233,24 +222,19 @@ def _from_python(stack: ExitStack, offloader: Offloader) -> None:
     """The allocators, watched at a fiftieth of a dispatcher kernel's cost."""
     limits = offloader.limits
 
-    def allocator(original: Callable[..., Any]) -> Callable[..., Any]:
-        def allocate(*args: Any, **kwargs: Any) -> Any:
-            model = args[0] if args and isinstance(args[0], Tensor) else None
-            dtype = kwargs.get("dtype") or (
-                torch.get_default_dtype() if model is None else model.dtype
-            )
-            if dtype in limits.dtypes:
-                default = torch.get_default_device() if model is None else model.device
-                device = default if kwargs.get("device") is None else torch.device(kwargs["device"])
-                if device.type == offloader.device_type:
-                    kwargs.update(dtype=limits.lowered(dtype), device=device)
-                    if objection := limits.objection(kwargs["dtype"]):
-                        return offloader.run(original, args, kwargs, device, objection)
-            return original(*args, **kwargs)
-
-        return allocate
+    def allocate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        model = args[0] if args and isinstance(args[0], Tensor) else None
+        dtype = kwargs.get("dtype") or (torch.get_default_dtype() if model is None else model.dtype)
+        if dtype in limits.dtypes:
+            default = torch.get_default_device() if model is None else model.device
+            device = default if kwargs.get("device") is None else torch.device(kwargs["device"])
+            if device.type == offloader.device_type:
+                kwargs.update(dtype=limits.lowered(dtype), device=device)
+                if objection := limits.objection(kwargs["dtype"]):
+                    return offloader.run(original, args, kwargs, device, objection)
+        return original(*args, **kwargs)
 
     # Those that copy a CPU tensor's shape reach the device only when they allocate.
     likes = (f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn"))
     for name in ("empty", "empty_strided", *likes):
-        replace(stack, torch, name, allocator(getattr(torch, name)))
+        around(stack, torch, name)(allocate)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.arguments import has_storage
-from opshim._torch.identity import base_of, version_of
+from opshim._torch.identity import version_of
 from opshim.compare.saved import bits
 
 
@@ -48,7 +48,7 @@ class Mirror:
 
     def _host(self, view: Tensor) -> Tensor:
         """The whole copy. Only as the view's own base does it carry gradients."""
-        base, origin = base_of(view), self._origin
+        base, origin = view._base, self._origin
         is_whole = base is not None and (base.dtype, base.shape) == (origin.dtype, origin.shape)
         if base is not None and is_whole and torch.is_grad_enabled():
             return base
@@ -58,7 +58,5 @@ class Mirror:
 
 def mirrors_of(tensors: Iterable[Tensor]) -> Iterator[tuple[Mirror, Tensor]]:
     for tensor in tensors:
-        if tensor.is_cpu and has_storage(tensor):
-            mirror = vars(tensor.untyped_storage()).get("mirror")
-            if mirror is not None:
-                yield mirror, tensor
+        if tensor.is_cpu and has_storage(tensor) and "mirror" in vars(tensor.untyped_storage()):
+            yield vars(tensor.untyped_storage())["mirror"], tensor

@@ -16,9 +16,9 @@ from opshim._torch.ops import Op, lookup
 from opshim._torch.schema import describe
 from opshim._torch.strides import span_of
 from opshim.compat.offload.tensors import Offloader
+from opshim.routing.gaps import Args, Kwargs
 
 aten = torch.ops.aten
-Args = tuple[Any, ...]
 
 #: They take a number, or a CPU tensor of no dimensions, beside a device's tensors.
 _WITH_SCALARS = (
@@ -56,15 +56,11 @@ def handlers(offloader: Offloader) -> dict[Op, Handler]:
     """What to put in front of autograd, for a backend that would abort."""
     if not offloader.limits.aborts:
         return {}
-    found = {}
-    for name in (*_WITH_SCALARS, *_RANKS):
-        if (op := lookup(f"aten::{name}")) is not None:
-            found[op] = (
-                _by_rank(offloader, op, _RANKS[name])
-                if name in _RANKS
-                else _by_scalar(offloader, op)
-            )
-    return found
+    ops = {name: op for name in (*_WITH_SCALARS, *_RANKS) if (op := lookup(f"aten::{name}"))}
+    return {
+        op: partial(_by_rank, offloader, op) if name in _RANKS else _by_scalar(offloader, op)
+        for name, op in ops.items()
+    }
 
 
 def _by_scalar(offloader: Offloader, op: Op) -> Handler:
@@ -85,7 +81,7 @@ def _by_scalar(offloader: Offloader, op: Op) -> Handler:
             return tensor
         return (tensor.float() if tensor.is_floating_point() else tensor.long()).to(home)
 
-    def handler(native: Kernel, args: Args, kwargs: dict[str, Any]) -> Any:
+    def handler(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         if not any(map(is_unreadable, args)) or not (home := accelerator_in(args, kwargs)):
             return native(*args, **kwargs)
         if any(type(a) is complex or (isinstance(a, Tensor) and a.is_complex()) for a in args):
@@ -105,18 +101,13 @@ def _by_scalar(offloader: Offloader, op: Op) -> Handler:
     return handler
 
 
-def _by_rank(offloader: Offloader, op: Op, rank_of: Callable[[Args], int]) -> Handler:
-    limits = offloader.limits
-
-    def handler(native: Kernel, args: Args, kwargs: dict[str, Any]) -> Any:
-        objection = limits.objection(None, rank_of(args))
-        if not objection or not (home := accelerator_in(args, kwargs)):
-            return native(*args, **kwargs)
-        if op in (aten.as_strided.default, aten._reshape_alias.default):
-            # Strides count in memory, which a copy of the tensor would lay out anew.
-            base, size, stride, *offset = args
-            run = base.as_strided((span_of(size, stride),), (1,), *offset)
-            return offloader.run(aten.as_strided.default, (run, size, stride), {}, home, objection)
-        return offloader.run(op, args, kwargs, home, objection)
-
-    return handler
+def _by_rank(offloader: Offloader, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+    objection = offloader.limits.objection(None, _RANKS[op.name().removeprefix("aten::")](args))
+    if not objection or not (home := accelerator_in(args, kwargs)):
+        return native(*args, **kwargs)
+    if op in (aten.as_strided.default, aten._reshape_alias.default):
+        # Strides count in memory, which a copy of the tensor would lay out anew.
+        base, size, stride, *offset = args
+        run = base.as_strided((span_of(size, stride),), (1,), *offset)
+        return offloader.run(aten.as_strided.default, (run, size, stride), {}, home, objection)
+    return offloader.run(op, args, kwargs, home, objection)

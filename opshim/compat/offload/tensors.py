@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from opshim._base.errors import UnsupportedOpError
-from opshim._torch.arguments import map_tensors, tensors_in
+from opshim._torch.arguments import CPU, map_tensors, tensors_in
 from opshim._torch.identity import is_inside_a_mode, without_subclasses
 from opshim._torch.layouts import memory_ids
 from opshim._torch.temporaries import is_temporary, references
@@ -26,7 +26,6 @@ from opshim.routing import Gap, Router
 from opshim.routing.limits import Limits
 from opshim.routing.state import state
 
-_CPU = torch.device("cpu")
 _offloaders: dict[str, "Offloader"] = {}
 
 
@@ -238,7 +237,7 @@ class Offloader:
             mirror.write_back(view)
 
     def _to_host(self, tensor: Tensor) -> Tensor:
-        return tensor.to(_CPU) if self._is_on_device(tensor) else tensor
+        return tensor.to(CPU) if self._is_on_device(tensor) else tensor
 
     def _is_on_device(self, tensor: Tensor) -> bool:
         return tensor.device.type == self.device_type

@@ -30,15 +30,11 @@ _COLUMNS = [
 class Conformance(Renderable):
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
+        self._agreeing = sorted(op for op, (_, *bad) in profile.probe.items() if not any(bad))
+        self._unreached = sorted(profile.kernels - profile.probe.keys())
 
     def _counts(self, fault: Fault) -> tuple[int, ...]:
         return self.profile.probe.get(fault.op.removesuffix(".default"), ())
-
-    def _agreeing(self) -> list[str]:
-        return sorted(op for op, (_, *bad) in self.profile.probe.items() if not any(bad))
-
-    def _unreached(self) -> list[str]:
-        return sorted(self.profile.kernels - self.profile.probe.keys())
 
     def document(self) -> Document:
         profile = self.profile
@@ -53,7 +49,7 @@ class Conformance(Renderable):
             faults.sort(key=lambda fault: not self._counts(fault))
             blocks.append(Table(_COLUMNS, [self._line(fault) for fault in faults]))
         if profile.probe:
-            for names, what in ((self._agreeing(), "agreed"), (self._unreached(), "never reached")):
+            for names, what in ((self._agreeing, "agreed"), (self._unreached, "never reached")):
                 if names:
                     blocks.append(Fold(f"{count(len(names), 'kernel')} {what}", [Names(names)]))
         return Document(f"Conformance of {profile.name}", blocks)
@@ -64,7 +60,7 @@ class Conformance(Renderable):
             return Paragraph(f"Not probed; {rules}. `opshim snapshot --probe` probes it.", "warn")
         calls = sum(map(sum, probe.values()))
         return Paragraph(
-            f"{len(self._agreeing())} of {count(len(probe), 'probed kernel')} agreed with the CPU "
+            f"{len(self._agreeing)} of {count(len(probe), 'probed kernel')} agreed with the CPU "
             f"on every call ({count(calls, 'call')} in all); {rules}.",
             "warn" if self.profile.faults else "good",
         )
@@ -90,6 +86,6 @@ class Conformance(Renderable):
                 {"op": op, "right": right, "failed": failed, "wrong": wrong}
                 for op, (right, failed, wrong) in sorted(profile.probe.items())
             ],
-            "unreached": self._unreached(),
+            "unreached": self._unreached,
             "faults": [fault.to_dict() for fault in profile.faults],
         }

@@ -6,6 +6,7 @@ then holds it to the CPU's results on every supported release of torch.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from opshim._torch import decomp
@@ -26,7 +27,7 @@ _FOR_FLOATS = """
     softplus softplus_backward softshrink tanh_backward threshold_backward
 """
 _FOR_REAL_NUMBERS = """
-    addcmul all any channel_shuffle clamp clamp_max clamp_min copysign.Tensor
+    addcmul all aminmax any channel_shuffle clamp clamp_max clamp_min copysign.Tensor
     count_nonzero.dim_IntList hardtanh heaviside isnan linalg_vector_norm logical_and logical_not
     logical_or logical_xor logit mean.dim mvlgamma nan_to_num relu sgn sigmoid sinc special_entr
     special_xlog1py threshold tril triu xlogy.Tensor
@@ -35,18 +36,14 @@ _FOR_REAL_NUMBERS = """
 _FOR_FINITE_FLOATS = "hardswish_backward logit_backward smooth_l1_loss_backward"
 
 
-def _finite(function: Callable[..., Any]) -> Callable[..., Any]:
-    @floating
-    def run(*args: Any, **kwargs: Any) -> Any:
-        for x in tensors_in(args[1:]):
-            need_all(x.abs() < INF, "finite numbers")
-        return function(*args, **kwargs)
-
-    return run
+def _if_finite(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for x in tensors_in(args[1:]):
+        need_all(x.abs() < INF, "finite numbers")
+    return function(*args, **kwargs)
 
 
 _GATES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_FOR_FINITE_FLOATS.split(), _finite),
+    **dict.fromkeys(_FOR_FINITE_FLOATS.split(), lambda each: floating(partial(_if_finite, each))),
     **dict.fromkeys(_FOR_FLOATS.split(), floating),
     **dict.fromkeys(_FOR_REAL_NUMBERS.split(), real),
 }
@@ -63,5 +60,5 @@ def find(op: Op) -> Callable[..., Any] | None:
     gate = _GATES.get(name) or _GATES.get(name.partition(".")[0])
     if gate is None or decomp.writes(op):
         return None
-    function = decomp.torch_decomposition(op.name())
+    function = decomp.torch_decomposition(op)
     return None if function is None else gate(function)

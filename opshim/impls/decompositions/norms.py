@@ -8,10 +8,7 @@ from torch import Tensor
 from opshim.impls.decompositions.common import aten, need, widen
 from opshim.impls.decompositions.registry import decomposes
 
-
-@decomposes("_native_batch_norm_legit")
-def batch_norm(*args: Any) -> Any:
-    return aten.native_batch_norm(*args)
+decomposes("_native_batch_norm_legit")(aten.native_batch_norm)
 
 
 @decomposes("_native_batch_norm_legit.no_stats")

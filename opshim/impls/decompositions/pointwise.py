@@ -93,10 +93,7 @@ def fmod(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a < 0, -rest, torch.where(a == 0, a * (rest + 1), rest))
 
 
-@decomposes("remainder.Scalar_Tensor")
-@pointwise(2)
-def remainder_of_number(a: Tensor, b: Tensor) -> Tensor:
-    return a.remainder(b)
+decomposes("remainder.Scalar_Tensor")(pointwise(2)(Tensor.remainder))
 
 
 @decomposes("hypot")

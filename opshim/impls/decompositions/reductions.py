@@ -48,29 +48,16 @@ decomposes("max")(real(lambda x: x.amax()))
 decomposes("min")(real(lambda x: x.amin()))
 
 
-@decomposes("aminmax")
-@real
-def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    dims = () if dim is None else (dim,)
-    return x.amin(dims, keepdim), x.amax(dims, keepdim)
-
-
-def _counted(flags: Tensor, dim: Any, keepdim: bool, compare: Any, dtype: torch.dtype) -> Tensor:
-    """Compares the number of flags with zero. Rounding cannot bring a sum of ones to that."""
+def _truth(every: bool, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Counts the elements that decide it. Rounding cannot bring a sum of ones to zero."""
+    flags = (~x if every else x) if x.dtype is torch.bool else (x == 0 if every else x != 0)
     counts = flags.float() if dim == [] else flags.float().sum(dim, keepdim)
-    return compare(counts, 0).to(dtype if dtype is torch.uint8 else torch.bool)
+    found = counts == 0 if every else counts > 0
+    return found.to(torch.uint8 if x.dtype is torch.uint8 else torch.bool)
 
 
-@decomposes("any", "any.dim", "any.dims")
-@real
-def any_of(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return _counted(x if x.dtype is torch.bool else x != 0, dim, keepdim, torch.gt, x.dtype)
-
-
-@decomposes("all", "all.dim", "all.dims")
-@real
-def all_of(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return _counted(~x if x.dtype is torch.bool else x == 0, dim, keepdim, torch.eq, x.dtype)
+decomposes("any", "any.dim", "any.dims")(real(partial(_truth, False)))
+decomposes("all", "all.dim", "all.dims")(real(partial(_truth, True)))
 
 
 @decomposes("nansum")

@@ -107,13 +107,8 @@ def _axes(
     scales += [None] * (len(output) - len(scales))
     for dim in range(rank - 1, 1, -1):
         taps = _table(rule, output[dim - 2], like.dtype, shape[dim], scales[dim - 2], corners)
-        yield (
-            dim,
-            [
-                (index.to(like.device), w if w is None else along(w.to(like.device), dim, rank))
-                for index, w in taps
-            ],
-        )
+        weights = [w if w is None else along(w.to(like.device), dim, rank) for _, w in taps]
+        yield dim, [(index.to(like.device), w) for (index, _), w in zip(taps, weights, strict=True)]
 
 
 def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import map_tensors
+from opshim._torch.arguments import CPU, map_tensors
 from opshim.impls.host import transfer
 
-_CPU = torch.device("cpu")
 _Generator = type(torch.default_generator)
 
 Change = Callable[[Tensor], Tensor]
@@ -82,4 +81,4 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 def read_only(args: Sequence[Any], kwargs: Mapping[str, Any], fetch: Change = snapshot) -> HostCall:
     """A call that changes none of the program's tensors, and draws from no generator it names."""
-    return HostCall(args, kwargs, fetch, lambda v: _CPU if isinstance(v, torch.device) else None)
+    return HostCall(args, kwargs, fetch, lambda v: CPU if isinstance(v, torch.device) else None)

@@ -1,6 +1,5 @@
 """What computes an op on the CPU, for the ops that torch runs only on accelerators too."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,12 +7,11 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
-from opshim._torch.dispatcher import DELEGATING, EXPLICIT, IMPLICIT, has_kernel
+from opshim._torch.dispatcher import DELEGATING, EXPLICIT, IMPLICIT, Kernel, has_kernel
 from opshim._torch.ops import Op
 from opshim.impls import variants
 
 aten = torch.ops.aten
-Function = Callable[..., Any]
 
 
 def _convolution_backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> Any:
@@ -53,7 +51,7 @@ def _log_sigmoid_backward(grad: Tensor, input: Tensor, buffer: Tensor) -> Tensor
     return aten.log_sigmoid_backward(grad, input, aten.log_sigmoid_forward(input)[1])
 
 
-_EQUIVALENTS: dict[str, Function] = {
+_EQUIVALENTS: dict[str, Kernel] = {
     "aten::log_sigmoid_backward": _log_sigmoid_backward,
     "aten::convolution_overrideable": aten.convolution.default,
     "aten::convolution_backward_overrideable": _convolution_backward,
@@ -72,7 +70,7 @@ _EQUIVALENTS: dict[str, Function] = {
 
 
 @cache
-def find(op: Op) -> Function:
+def find(op: Op) -> Kernel:
     """A function with the op's signature for CPU tensors. It raises Declined if there is none."""
     name = op.name()
     if name in _EQUIVALENTS:

@@ -8,17 +8,59 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import UnsupportedOpError
-from opshim._torch.arguments import accelerator_in, memory_id, tensors_in, written_tensors
+from opshim._torch.arguments import (
+    CPU,
+    accelerator_in,
+    memory_id,
+    tensors_in,
+    with_tensors_for_numbers,
+    written_tensors,
+)
 from opshim._torch.identity import version_of, without_subclasses
-from opshim._torch.modes import without_modes
+from opshim._torch.layouts import memory_ids
+from opshim._torch.modes import (
+    Mode,
+    count_versions,
+    honour_lazy_bits,
+    without_modes,
+    without_torch_function,
+)
 from opshim._torch.ops import Op
-from opshim._torch.writes import WriteWatcher
 from opshim.impls.host import transfer
 from opshim.impls.host.call import Change, HostCall
 
-_CPU = torch.device("cpu")
 Move = Callable[[Tensor, torch.device], Tensor]
 Reporting = Callable[[], AbstractContextManager[Any]]
+
+
+class _WriteWatcher(Mode):
+    """Tells `note` which of `tensors` an op is about to write, directly or through any alias.
+
+    `note` also learns whether the op works through lists, one entry after another. A torch
+    function has no schema to say what it writes, but each op that it dispatches has one.
+    """
+
+    def __init__(self, tensors: list[Tensor], note: Callable[[list[Tensor], bool], None]) -> None:
+        super().__init__()
+        self._tensors, self._note = tensors, note
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        honour_lazy_bits()
+        kwargs = kwargs or {}
+        if not isinstance(op, Op):
+            return op(*args, **kwargs)
+        with without_torch_function():
+            if targets := written_tensors(op, args, kwargs):
+                if in_turn := bool(args) and isinstance(args[0], list):
+                    count_versions()
+                self._note([t for target in targets for t in self._behind(target)], in_turn)
+            return op(*with_tensors_for_numbers(op, args), **kwargs)
+
+    def _behind(self, target: Tensor) -> list[Tensor]:
+        if any(tensor is target for tensor in self._tensors):
+            return [target]
+        memory = memory_ids(target)
+        return [tensor for tensor in self._tensors if memory & memory_ids(tensor)]
 
 
 class DifferentiableCall(HostCall):
@@ -49,7 +91,7 @@ class DifferentiableCall(HostCall):
             note(written_tensors(function, self.args, self.kwargs), in_turn)
             result = super().run(function)
         else:
-            with WriteWatcher(used, note):
+            with _WriteWatcher(used, note):
                 result = super().run(function)
 
         with without_subclasses():
@@ -87,8 +129,8 @@ class DifferentiableCall(HostCall):
 
 def run(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], move: Move = Tensor.to) -> Any:
     """The op on the CPU, with its results back on the device."""
-    device = accelerator_in(args, kwargs) or _CPU
-    call = DifferentiableCall(args, kwargs, lambda t: t if t.is_cpu else move(t, _CPU), move)
+    device = accelerator_in(args, kwargs) or CPU
+    call = DifferentiableCall(args, kwargs, lambda t: t if t.is_cpu else move(t, CPU), move)
     return call.results(call.run(op), lambda host: move(host, device))
 
 

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
 from opshim._torch.arguments import (
+    CPU,
     accelerator_in,
     memory_id,
     tensors_in,
@@ -24,7 +25,6 @@ from opshim.impls.host import cpu_kernels, transfer
 from opshim.impls.host.call import Change, Copies, HostCall
 from opshim.impls.host.generators import HostGenerator
 
-_CPU = torch.device("cpu")
 _COPY_FROM = torch.ops.aten._copy_from.default
 # These are what a strided transfer itself calls, so their own transfers must not use them.
 _COPIES = frozenset({"aten::copy_", "aten::_copy_from", "aten::clone", "aten::_to_copy"})
@@ -45,19 +45,14 @@ def run(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     else:
         call = HostCall(args, kwargs, fetch, _host_option)
         result = call.run(kernel)
-    if kwargs and kwargs.get("device") == _CPU:
+    if kwargs and kwargs.get("device") == CPU:
         return result
-    device = accelerator_in(args, kwargs) or _CPU
+    device = accelerator_in(args, kwargs) or CPU
     return call.results(result, partial(transfer.to_device, device=device))
 
 
-class _Plan(NamedTuple):
-    schema: Schema
-    kernel: Callable[..., Any]
-    fetch: Change
-    store: Callable[[Tensor, Tensor], None]
-
-
+#: An op's schema, its CPU kernel, and how its tensors are fetched and stored.
+_Plan = tuple[Schema, Callable[..., Any], Change, Callable[[Tensor, Tensor], None]]
 #: By id, since an op's own hash runs in Python. Torch keeps its ops for good.
 _plans: dict[int, _Plan] = {}
 
@@ -71,7 +66,7 @@ def _plan(op: Op) -> _Plan:
         return tensor if tensor.is_cpu else transfer.to_host(tensor, by_span=by_span)
 
     kernel = cpu_kernels.find(op)
-    plan = _Plan(schema, direct(op) if kernel is op else kernel, fetch, partial(_store, by_span))
+    plan = schema, direct(op) if kernel is op else kernel, fetch, partial(_store, by_span)
     return _plans.setdefault(id(op), plan)
 
 
@@ -132,16 +127,16 @@ def _blank(tensor: Tensor, is_drawn: bool) -> Tensor:
         # Gaps change what is drawn, but a few `out=` kernels write as if there were none.
         if is_drawn or 0 in tensor.stride():
             return transfer.blank_like(tensor)
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
 
 
 def _host_option(option: torch.device | torch.Generator) -> torch.device | torch.Generator:
     if isinstance(option, torch.device):
-        return _CPU
+        return CPU
     if isinstance(option, HostGenerator) or option.device.type == "cpu":
         return option
     # A CPU generator that follows from the device's, which moves on as if it had drawn.
     host = torch.Generator().manual_seed(option.initial_seed())
-    option.manual_seed(int(torch.randint(2**62, (), generator=host, device=_CPU)))
+    option.manual_seed(int(torch.randint(2**62, (), generator=host, device=CPU)))
     return host

@@ -10,10 +10,8 @@ import threading
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import has_storage, memory_id
-from opshim._torch.strides import is_dense, overlapping, place_of, span  # noqa: F401
-
-_CPU = torch.device("cpu")
+from opshim._torch.arguments import CPU, has_storage, memory_id
+from opshim._torch.strides import is_dense, overlapping, span
 
 
 class _Meter(threading.local):
@@ -63,7 +61,7 @@ def flip_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """A host copy of a contiguous tensor."""
     # Torch parses a size that is passed by name much faster.
-    return _copy(torch.empty(size=tensor.shape, dtype=tensor.dtype, device=_CPU), tensor)
+    return _copy(torch.empty(size=tensor.shape, dtype=tensor.dtype, device=CPU), tensor)
 
 
 def _copy(target: Tensor, source: Tensor) -> Tensor:
@@ -74,7 +72,7 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def whole_span(tensor: Tensor) -> Tensor:
     return tensor.as_strided((span(tensor),), (1,))
 
 
@@ -121,7 +119,7 @@ def to_host(tensor: Tensor, *, by_span: bool = False) -> Tensor:
             # Outside the `try`: a read raises earlier kernels' errors.
             _distinct(host).copy_(download(gathered))
             return host
-    return download(_flat(tensor)).as_strided(tensor.shape, tensor.stride())
+    return download(whole_span(tensor)).as_strided(tensor.shape, tensor.stride())
 
 
 def to_device(host: Tensor, device: torch.device) -> Tensor:
@@ -152,7 +150,7 @@ def write_back(target: Tensor, host: Tensor, *, by_span: bool = False) -> None:
             return
         except RuntimeError:
             pass  # The backend cannot scatter into a view: rewrite the whole span instead.
-    flat = _flat(target)
+    flat = whole_span(target)
     image = torch.empty(flat.shape, dtype=flat.dtype, device="cpu") if dense else download(flat)
     _distinct(image.as_strided(target.shape, target.stride())).copy_(_distinct(host, like=target))
     _copy(flat, image)

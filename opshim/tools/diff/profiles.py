@@ -33,18 +33,11 @@ class ProfileDiff(Renderable):
     old: Profile
     new: Profile
 
-    @property
-    def gained(self) -> list[str]:
-        return sorted(_kernels(self.new) - _kernels(self.old))
-
-    @property
-    def lost(self) -> list[str]:
-        return sorted(_kernels(self.old) - _kernels(self.new))
-
-    @property
-    def properties(self) -> dict[str, tuple[Any, Any]]:
+    def __post_init__(self) -> None:
+        self.gained = sorted(_kernels(self.new) - _kernels(self.old))
+        self.lost = sorted(_kernels(self.old) - _kernels(self.new))
         old, new = self.old.to_dict(), self.new.to_dict()
-        return {key: (old[key], new[key]) for key in _PROPERTIES if old[key] != new[key]}
+        self.properties = {key: (old[key], new[key]) for key in _PROPERTIES if old[key] != new[key]}
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -95,10 +88,8 @@ def _only_in(profile: Profile, other: Profile) -> list[Fault]:
 
 
 def _describe(profile: Profile) -> str:
-    parts = [
-        f"{profile.backend} {profile.version}".strip(),
-        count(len(_kernels(profile)), "kernel"),
-    ]
+    release = f"{profile.backend} {profile.version}".strip()
+    parts = [release, count(len(_kernels(profile)), "kernel")]
     parts += [f"torch {profile.torch_version}"] if profile.torch_version else []
     return ", ".join(parts + (["an estimate"] if profile.estimate else []))
 

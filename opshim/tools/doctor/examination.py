@@ -60,10 +60,8 @@ def _version(package: str) -> str:
 
 def _ask(timeout: float, *question: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="opshim-", ignore_cleanup_errors=True) as folder:
-        answer, env = (
-            Path(folder, "answer.json"),
-            os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
-        )
+        answer = Path(folder, "answer.json")
+        env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
         status, last = processes.run(_CHILD, answer, *question, seconds=timeout, env=env)
         if status is None:
             return {"problem": f"it gave no answer in {timeout:g} s", "timed_out": True}

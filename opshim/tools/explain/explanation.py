@@ -80,18 +80,12 @@ class Explanation(Renderable):
     findings: list[Finding]
     backend: str = ""
 
-    @property
-    def gaps(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.cause.name not in LOOKALIKES]
-
-    @property
-    def symptoms(self) -> list[Symptom]:
-        return sorted(self.scan.symptoms, key=lambda symptom: self.scan.symptoms[symptom].position)
-
-    @property
-    def is_curable(self) -> bool:
+    def __post_init__(self) -> None:
+        seen = self.scan.symptoms
+        self.symptoms = sorted(seen, key=lambda symptom: seen[symptom].position)
+        self.gaps = [finding for finding in self.findings if finding.cause.name not in LOOKALIKES]
         served = any(gap.cause.curable and gap.route != "none" for gap in self.gaps)
-        return served or any(symptom.backend for symptom in self.symptoms)
+        self.is_curable = served or any(symptom.backend for symptom in self.symptoms)
 
     def _meaning(self, symptom: Symptom) -> str:
         seen = {self.backend, *self.scan.backends, *(finding.backend for finding in self.findings)}

@@ -36,7 +36,6 @@ _PATTERNS = {
     "activation": r"elu|^hard|silu|mish|softplus|shrink|threshold|^glu|^log_sigmoid",
     "pointwise": r"^(floor_divide|complex|polar)$",
 }
-_COMPILED = {family: re.compile(pattern) for family, pattern in _PATTERNS.items()}
 
 FAMILIES = tuple(sorted([*_PATTERNS, "random", "other"]))
 
@@ -46,8 +45,8 @@ def family_of(op: Op) -> str:
     namespace, _, name = op.name().partition(".")[0].partition("::")
     if namespace != "aten":
         return namespace
-    for family, pattern in _COMPILED.items():
-        if pattern.search(name.strip("_")):
+    for family, pattern in _PATTERNS.items():
+        if re.search(pattern, name.strip("_")):
             return family
     # Torch leaves the tags off many in-place and `out=` forms.
     forms = [*overloads(f"aten::{name}"), functional_of(op) or op]

@@ -46,13 +46,11 @@ class Listing(Renderable):
             standing = self.outlook.standing(op)
             # An op that not even the CPU can run belongs to some other device or layout.
             foreign = standing.status == "missing" and standing.route == "none" and not by_name
-            if not foreign and (_is_gap(standing) or not self.gaps_only):
+            is_gap = standing.status not in ("native", "composite")
+            if not foreign and (is_gap or not self.gaps_only):
                 self.families.setdefault(family, []).append(standing)
         self.families = dict(sorted(self.families.items()))
-
-    @property
-    def standings(self) -> list[Standing]:
-        return [standing for family in self.families.values() for standing in family]
+        self.standings = [standing for family in self.families.values() for standing in family]
 
     def to_dict(self) -> dict[str, Any]:
         profile = self.outlook.profile
@@ -129,10 +127,6 @@ def _matches(name: str, pattern: str) -> bool:
     if not set(pattern) & set("*?["):
         return pattern in name
     return fnmatchcase(name, pattern) or fnmatchcase(name.partition("::")[2], pattern)
-
-
-def _is_gap(standing: Standing) -> bool:
-    return standing.status not in ("native", "composite")
 
 
 def _describe(fault: Fault) -> str:

@@ -72,7 +72,9 @@ def elementwise(
     The expression may call the functions of pointwise.cl, and `CHECK(...)` to raise `error`.
     """
     compute = compute or promote(inputs.values())
-    tensors = {n: v for n, v in inputs.items() if _needs_memory(v)}
+    tensors = {
+        n: v for n, v in inputs.items() if isinstance(v, Tensor) and (v.dim() or not v.is_cpu)
+    }
     numbers = {
         name: value.argument(compute) if isinstance(value, Real) else scalar(value, compute)
         for name, value in inputs.items()
@@ -100,10 +102,6 @@ def result_for(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         return empty(shape, dtype)
     strides = [layout.broadcast_strides(t, shape) for t in tensors]
     return empty(shape, dtype, layout.result_strides(shape, strides))
-
-
-def _needs_memory(value: Any) -> bool:
-    return isinstance(value, Tensor) and not (value.is_cpu and not value.dim())
 
 
 def _run(

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opshim._base.errors import Declined
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
-from opshim._torch.dispatcher import composite_kernel, cpu_kernel, delegating_kernel, has_kernel
+from opshim._torch.dispatcher import DELEGATING, composite_kernel, cpu_kernel, has_kernel
 from opshim._torch.modes import Mode, without_modes
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -60,7 +60,7 @@ def can_run(op: Op, forced: bool) -> bool:
     schema = describe(op)
     if schema.is_view or schema.is_inplace_view:
         return False
-    return op in table() or (forced and bool(composite_kernel(op) or delegating_kernel(op)))
+    return op in table() or (forced and bool(composite_kernel(op, DELEGATING)))
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -68,18 +68,15 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
-def _item(tensor: Tensor) -> Any:
-    return tensor.cpu().item()
-
-
 @functools.cache
 def _kernel_of(op: Op) -> Callable[..., Any]:
-    own: dict[Op, Any] = {aten.copy_.default: _copy, aten._local_scalar_dense.default: _item}
-    kernel = own.get(op) or table().get(op)
+    if op is aten._local_scalar_dense.default:
+        return lambda tensor: tensor.cpu().item()
+    kernel = _copy if op is aten.copy_.default else table().get(op)
     if kernel is None and describe(op).is_view and has_kernel(op.name(), "CPU"):
         kernel = cpu_kernel(op)
     # Never the meta kernel, which would leave its result unwritten.
-    kernel = kernel or composite_kernel(op) or delegating_kernel(op)
+    kernel = kernel or composite_kernel(op, DELEGATING)
     if kernel is None:
         raise Declined(f"there is no OpenCL kernel for {op.name()}")
     return kernel

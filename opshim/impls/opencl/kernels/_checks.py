@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opshim._torch.strides import is_dense
+from opshim._torch.strides import dense_strides, is_dense
 from opshim.impls.opencl.runtime.api import Declined, empty
 from opshim.impls.opencl.runtime.layout import check_writable, may_overlap
 
@@ -64,8 +64,4 @@ def empty_as(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
     if layout is None or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
         return empty(shape, dtype or x.dtype)
-    strides, step = [0] * len(shape), 1
-    for d in (1, *range(len(shape) - 1, 1, -1), 0):
-        strides[d] = step
-        step *= max(shape[d], 1)
-    return empty(shape, dtype or x.dtype, strides)
+    return empty(shape, dtype or x.dtype, dense_strides(tuple(shape), layout))

@@ -18,7 +18,7 @@ from opshim.impls.opencl.kernels.reductions import MOMENTS, Reduction
 from opshim.impls.opencl.runtime.api import empty
 
 Triple = tuple[Tensor, Tensor, Tensor]
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+Gradients = tuple[Tensor | None, ...]
 
 NORMAL = "((x - mean) * rstd)"
 OUTPUT = f"out = {NORMAL} * weight + bias;"
@@ -51,10 +51,7 @@ def shaped(parameter: Tensor | None, shape: Sequence[int], default: float) -> Ar
 
 
 def masked(mask: Sequence[bool], *gradients: Tensor | None) -> Gradients:
-    first, second, third = (
-        g if wanted else None for g, wanted in zip(gradients, mask, strict=True)
-    )
-    return first, second, third
+    return tuple(g if wanted else None for g, wanted in zip(gradients, mask, strict=True))
 
 
 def share_of(count: int) -> float:

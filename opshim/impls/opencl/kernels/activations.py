@@ -1,5 +1,6 @@
 """Activations and elementwise losses. In a backward formula, `a` is the incoming gradient."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen.elementwise import elementwise, promote
 from opshim.impls.opencl.kernels._checks import expect
-from opshim.impls.opencl.kernels.formulas import define
+from opshim.impls.opencl.kernels.formulas import define, unless
 from opshim.impls.opencl.runtime.api import Declined, aten, empty, kernel
 from opshim.impls.opencl.runtime.layout import broadcast_shape
 from opshim.impls.shapes import reduce_loss
@@ -23,7 +24,7 @@ define("mish", "a * tanh(log1p(exp(a)))")
 define("mish_backward", "a * mish_slope(b)")
 define("leaky_relu", "a > 0 ? a : a * b")
 define("elu", "a > 0 ? a * c : expm1(a * d) * b * c")
-define("celu", lambda x, alpha: _unless(alpha == 0, "a > 0 ? a : expm1(a / b) * b"))
+define("celu", lambda x, alpha: unless(alpha == 0, "a > 0 ? a : expm1(a / b) * b"))
 define("hardtanh", "minimum(maximum(a, b), c)")
 define("hardtanh_backward", "b <= c || b >= d ? 0 : a")
 define("hardsigmoid", "minimum(maximum(a + 3, 0), 6) / 6")
@@ -31,36 +32,29 @@ define("hardsigmoid_backward", "b > -3 && b < 3 ? a / 6 : 0")
 define("hardswish", "a * minimum(maximum(a + 3, 0), 6) / 6")
 define("hardswish_backward", "b <= -3 ? 0 : b < 3 ? a * (b / 3 + 0.5f) : a")
 define("hardshrink", "a >= -b && a <= b ? 0 : a")
-define("softshrink", lambda x, width: _unless(width < 0, "a > b ? a - b : a < -b ? a + b : a * 0"))
+define("softshrink", lambda x, width: unless(width < 0, "a > b ? a - b : a < -b ? a + b : a * 0"))
 define("hardshrink_backward softshrink_backward", "b >= -c && b <= c ? 0 : a")
 define("softplus", "a * b > c ? a : log1p(exp(a * b)) / b")
 define("softplus_backward", "b * c > d ? a : a * sigmoid(b * c)")
 define("_prelu_kernel", "a > 0 ? a : a * b")
 
 
-def _unless(invalid: bool, expression: str) -> str:
-    expect(not invalid, "arguments in the op's range")
-    return expression
-
-
-def _by_approximation(exact: str, tanh: str) -> Any:
-    def choose(*args: Any) -> str:
-        return _unless(args[-1] not in ("none", "tanh"), tanh if args[-1] == "tanh" else exact)
-
-    return choose
+def _by_approximation(exact: str, tanh: str, *args: Any) -> str:
+    return unless(args[-1] not in ("none", "tanh"), tanh if args[-1] == "tanh" else exact)
 
 
 define(
     "gelu",
-    _by_approximation(
+    partial(
+        _by_approximation,
         "0.5f * a * (1 + erf(a * LIT(0.7071067811865476)))",
         "0.5f * a * (1 + tanh(gelu_tanh_inner(a)))",
     ),
 )
-define("gelu_backward", _by_approximation("a * gelu_slope(b)", "a * gelu_tanh_slope(b)"))
+define("gelu_backward", partial(_by_approximation, "a * gelu_slope(b)", "a * gelu_tanh_slope(b)"))
 define(
     "leaky_relu_backward",
-    lambda grad, x, slope, is_result: _unless(is_result and slope < 0, "b > 0 ? a : a * c"),
+    lambda grad, x, slope, is_result: unless(is_result and slope < 0, "b > 0 ? a : a * c"),
 )
 
 
@@ -68,7 +62,7 @@ def _elu_backward(
     grad: Tensor, alpha: float, scale: float, inner: float, is_result: bool, x: Tensor
 ) -> str:
     slope = "d * (f + b * c)" if is_result else "d * b * c * exp(f * d)"
-    return _unless(is_result and alpha < 0, f"f <= 0 ? a * {slope} : a * c")
+    return unless(is_result and alpha < 0, f"f <= 0 ? a * {slope} : a * c")
 
 
 define("elu_backward", _elu_backward)
@@ -146,7 +140,7 @@ def mse_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -
 @kernel(aten.smooth_l1_loss.default)
 def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1.0) -> Tensor:
     loss = "fabs(x - t) < w ? 0.5f * (x - t) * (x - t) / w : fabs(x - t) - 0.5f * w"
-    return _loss(_unless(beta < 0, loss), reduction, x=x, t=target, w=beta)
+    return _loss(unless(beta < 0, loss), reduction, x=x, t=target, w=beta)
 
 
 @kernel(aten.smooth_l1_loss_backward.default)
@@ -160,7 +154,7 @@ def smooth_l1_loss_backward(
 @kernel(aten.huber_loss.default)
 def huber_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0) -> Tensor:
     loss = "fabs(x - t) < w ? 0.5f * (x - t) * (x - t) : w * (fabs(x - t) - 0.5f * w)"
-    return _loss(_unless(delta <= 0, loss), reduction, x=x, t=target, w=delta)
+    return _loss(unless(delta <= 0, loss), reduction, x=x, t=target, w=delta)
 
 
 @kernel(aten.huber_loss_backward.default)

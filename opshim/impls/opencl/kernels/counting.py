@@ -16,9 +16,9 @@ from opshim.impls.opencl.kernels._checks import (
     expect_indices,
 )
 from opshim.impls.opencl.kernels._gather import Lines, filled, gather, scatter
-from opshim.impls.opencl.kernels._scan import SUM, scan
 from opshim.impls.opencl.kernels._sort import merge_sort
 from opshim.impls.opencl.kernels.masks import masked_select, nonzero
+from opshim.impls.opencl.kernels.scans import SUM, scan
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, zeros
 
 Triple = tuple[Tensor, Tensor, Tensor]

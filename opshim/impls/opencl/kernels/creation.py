@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import reduce
 from typing import Any
 
 import torch
@@ -49,9 +50,7 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     expect(tensors and all(t.dim() for t in tensors), "tensors with dimensions")
     if any(t.is_cpu for t in tensors):
         raise RuntimeError("Expected all tensors to be on the same device, but cat found the CPU")
-    dtype = tensors[0].dtype
-    for tensor in tensors:
-        dtype = dtype if tensor.dtype == dtype else torch.promote_types(dtype, tensor.dtype)
+    dtype = reduce(torch.promote_types, dict.fromkeys(t.dtype for t in tensors))
     # Torch lets an empty vector join tensors of any shape.
     parts = [t for t in tensors if t.shape != (0,)]
     if not parts:

@@ -5,6 +5,7 @@ import string
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,7 @@ from opshim._base.errors import Declined
 from opshim._torch.ops import Op
 from opshim._torch.schema import Argument, describe
 from opshim.impls.opencl.codegen.elementwise import Real, elementwise, promote, result_for
+from opshim.impls.opencl.kernels._checks import expect
 from opshim.impls.opencl.runtime.layout import broadcast_shape
 from opshim.impls.opencl.runtime.registry import family, kernel
 
@@ -90,7 +92,13 @@ def define(
                 loose = formula.result != "bool" and (
                     formula.blind or isinstance(formula.floats, str)
                 )
-                kernel(op, adapt=_with_reals if loose else None)(_kernel_for(op, formula))
+                kernel(op, adapt=_with_reals if loose else None)(partial(_evaluate, op, formula))
+
+
+def unless(invalid: object, expression: str, wanted: str = "arguments in the op's range") -> str:
+    """For a function that chooses an expression: this one, if the call is not to be declined."""
+    expect(not invalid, wanted)
+    return expression
 
 
 def _with_reals(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -107,26 +115,23 @@ def _with_reals(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def _kernel_for(op: Op, formula: Formula) -> Callable[..., Tensor]:
-    def run(*args: Any, **kwargs: Any) -> Tensor:
-        schema = describe(op)
-        bound = schema.bind(args, kwargs)
-        arguments = dict(
-            zip(string.ascii_lowercase, (a for a in schema.arguments if not a.is_out), strict=False)
-        )
-        values = {letter: bound[a.name] for letter, a in arguments.items()}
-        promoted = formula.promoted or "".join(
-            letter
-            for letter, a in arguments.items()
-            if "Tensor" in a.type or a.name in ("self", "other", "exponent")
-        )
-        _check_range(values, arguments, promoted)
-        out = bound[schema.written[0]] if schema.written else None
-        if schema.outs:
-            fit(bound[schema.outs[0]], [v for v in values.values() if isinstance(v, Tensor)])
-        return formula.apply(values, promoted, out)
-
-    return run
+def _evaluate(op: Op, formula: Formula, /, *args: Any, **kwargs: Any) -> Tensor:
+    schema = describe(op)
+    bound = schema.bind(args, kwargs)
+    arguments = dict(
+        zip(string.ascii_lowercase, (a for a in schema.arguments if not a.is_out), strict=False)
+    )
+    values = {letter: bound[a.name] for letter, a in arguments.items()}
+    promoted = formula.promoted or "".join(
+        letter
+        for letter, a in arguments.items()
+        if "Tensor" in a.type or a.name in ("self", "other", "exponent")
+    )
+    _check_range(values, arguments, promoted)
+    out = bound[schema.written[0]] if schema.written else None
+    if schema.outs:
+        fit(bound[schema.outs[0]], [v for v in values.values() if isinstance(v, Tensor)])
+    return formula.apply(values, promoted, out)
 
 
 def _check_range(values: dict[str, Any], arguments: dict[str, Argument], promoted: str) -> None:

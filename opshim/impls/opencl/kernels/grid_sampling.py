@@ -1,7 +1,7 @@
 """`grid_sample`. One kernel lists the pixels and weights for each grid point; the rest are sums."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,15 +20,9 @@ _WIDTHS = (2, 1, 4)
 _SAMPLE = "(place < area ? x_get((int)place * stride) : 0)"
 
 
-class _Taps(NamedTuple):
-    """Tensors over (batch, channel, grid point, tap). A tap outside has the place `area`."""
-
-    places: Tensor
-    weights: Tensor
-    slopes: list[Tensor]  # the weights' derivatives by each of the grid's coordinates
-
-
-def _taps(axes: int, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> _Taps:
+def _taps(axes: int, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Any:
+    """Over (batch, channel, grid point, tap): the places, the weights, and the weights' derivatives
+    by each of the grid's coordinates. A tap outside has the place `area`."""
     expect_floats(x, grid)
     expect(x.dim() == grid.dim() == axes + 2 and grid.shape[-1] == axes, f"{axes} coordinates")
     expect(x.shape[0] == grid.shape[0] and all(x.shape[2:]), "an image for each grid")
@@ -66,7 +60,7 @@ def _taps(axes: int, x: Tensor, grid: Tensor, mode: int, padding: int, corners: 
             **{f"size{k}": x.shape[-1 - k] for k in range(axes)},
         },
     )
-    return _Taps(places, weights, slopes)
+    return [places, weights, *slopes]
 
 
 def _weighted_sum(
@@ -86,25 +80,25 @@ def _weighted_sum(
 
 @in_2d_and_3d("grid_sampler_{}d")
 def grid_sample(axes: int, x: Tensor, grid: Tensor, *settings: Any) -> Tensor:
-    taps = _taps(axes, x, grid, *settings)
+    places, weights, *_ = _taps(axes, x, grid, *settings)
     out = empty((*x.shape[:2], *grid.shape[1:-1]), x.dtype)
-    _weighted_sum(out.flatten(2).unsqueeze(3), x, taps.places, [3], weight=taps.weights)
+    _weighted_sum(out.flatten(2).unsqueeze(3), x, places, [3], weight=weights)
     return out
 
 
 @in_2d_and_3d("grid_sampler_{}d_backward")
 def grid_sample_backward(axes: int, grad: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> Any:
     *settings, mask = rest
-    taps = _taps(axes, x, grid, *settings)
+    places, weights, *slopes = _taps(axes, x, grid, *settings)
     expect(grad.shape == (*x.shape[:2], *grid.shape[1:-1]), "a gradient of the output's shape")
     grad, of_grid = grad.flatten(2).unsqueeze(3), empty(grid.shape, grid.dtype)
-    columns = of_grid.view(*taps.places.shape[:3], 1, axes).unbind(-1)
-    for column, slope in zip(columns, taps.slopes, strict=True):
-        _weighted_sum(column, x, taps.places, [1, 3], slope=slope, grad=grad)
+    columns = of_grid.view(*places.shape[:3], 1, axes).unbind(-1)
+    for column, slope in zip(columns, slopes, strict=True):
+        _weighted_sum(column, x, places, [1, 3], slope=slope, grad=grad)
     if not mask[0]:
         return None, of_grid
     area = math.prod(x.shape[2:])
-    totals = zeros((*x.shape[:2], area), taps.weights.dtype)
-    shares = (grad * taps.weights).flatten(2)
-    scatter("grid_sample", Lines.along(totals, 2), 2, taps.places.flatten(2), shares, "sum", area)
+    totals = zeros((*x.shape[:2], area), weights.dtype)
+    shares = (grad * weights).flatten(2)
+    scatter("grid_sample", Lines.along(totals, 2), 2, places.flatten(2), shares, "sum", area)
     return totals.view(x.shape).to(x.dtype), of_grid

@@ -12,7 +12,7 @@ from opshim.impls.opencl.codegen.operands import Argument, write
 from opshim.impls.opencl.kernels._checks import expect, expect_alike, expect_indices
 from opshim.impls.opencl.kernels._gather import Lines, gather, scatter
 from opshim.impls.opencl.kernels.masks import nonzero
-from opshim.impls.opencl.runtime.api import aten, empty, kernel, to_device
+from opshim.impls.opencl.runtime.api import Declined, aten, empty, kernel, to_device
 from opshim.impls.shapes import broadcasts
 
 Indices = Sequence[Tensor | None]
@@ -53,9 +53,7 @@ class _Selection:
         try:
             picked = torch.broadcast_tensors(*given.values())[0].shape
         except RuntimeError:
-            picked = None
-        expect(picked is not None, "indices that broadcast together")
-        assert picked is not None
+            raise Declined("the OpenCL kernel expects indices that broadcast together") from None
         count = math.prod(picked)
         expect(not count or all(x.shape[d] for d in given), "something to index")
         self.dim = min(given) if max(given) - min(given) < len(given) else 0

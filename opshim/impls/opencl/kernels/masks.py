@@ -6,7 +6,7 @@ from torch import Tensor
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import coordinate, source, target, update
 from opshim.impls.opencl.kernels._checks import apart, expect, expect_alike
-from opshim.impls.opencl.kernels._scan import SUM, scan
+from opshim.impls.opencl.kernels.scans import SUM, scan
 from opshim.impls.opencl.runtime.api import aten, empty, kernel
 from opshim.impls.opencl.runtime.layout import broadcast_shape
 

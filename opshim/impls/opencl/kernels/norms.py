@@ -127,7 +127,7 @@ def rms_norm(
     return out, rstd
 
 
-def rms_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, Tensor | None]:
+def rms_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> Gradients:
     normalized, rstd, weight, mask = rest
     wanted = (mask[0], mask[1] and weight is not None, False)
     return layer_norm_backward(grad, x, normalized, None, rstd, weight, None, wanted)[:2]

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen.elementwise import elementwise
 from opshim.impls.opencl.kernels._checks import expect
-from opshim.impls.opencl.kernels.formulas import FORMULAS, Formula, define, fit
+from opshim.impls.opencl.kernels.formulas import FORMULAS, Formula, define, fit, unless
 from opshim.impls.opencl.runtime.api import Declined, aten, empty, kernel
 from opshim.impls.opencl.runtime.layout import broadcast_shape
 
 _DIVISION = "ZeroDivisionError"
 _WITH_MODE = ".*mode.*"
+_analytic = partial(define, result="float")
 
 
 def _everywhere(names: str, expression: Any, **options: Any) -> None:
@@ -24,27 +25,19 @@ def _numeric(names: str, expression: Any, **options: Any) -> None:
     define(names, expression, expression, **options)
 
 
-def _analytic(names: str, expression: Any, **options: Any) -> None:
-    define(names, expression, result="float", **options)
-
-
-def _no_booleans(expression: str) -> Any:
-    def choose(*operands: Any) -> str:
-        if any(v is True or v is False or getattr(v, "dtype", 0) is torch.bool for v in operands):
-            raise Declined("subtraction does not take bools")
-        return expression
-
-    return choose
+def _no_booleans(expression: str, *operands: Any) -> str:
+    if any(v is True or v is False or getattr(v, "dtype", 0) is torch.bool for v in operands):
+        raise Declined("subtraction does not take bools")
+    return expression
 
 
 def _add(a: Any, b: Any, alpha: Any) -> str:
-    expect(not isinstance(alpha, bool), "an alpha that is no bool")
-    return "a + c * b"
+    return unless(isinstance(alpha, bool), "a + c * b", "an alpha that is no bool")
 
 
 define("add", _add, _add, "a || (c && b)", blind=True)
-_numeric("sub", _no_booleans("a - c * b"), blind=True)
-_numeric("rsub", _no_booleans("b - c * a"), blind=True)
+_numeric("sub", partial(_no_booleans, "a - c * b"), blind=True)
+_numeric("rsub", partial(_no_booleans, "b - c * a"), blind=True)
 _everywhere("mul", "a * b")
 _analytic("div", "a / b", only=f"(?!{_WITH_MODE}).*")
 define("floor_divide", "floor_quotient(a, b)", "CHECK(b) * floor_quotient(a, b)", error=_DIVISION)
@@ -63,14 +56,9 @@ define("round", "rint(a)", "a", only="|out")
 define("frac", "a - trunc(a)")
 define("gcd", None, "common_divisor(a, b)")
 define("lcm", None, "abs((C)(trunc_quotient(a, common_divisor(a, b)) * b))")
-define("nextafter", lambda a, b: _full_precision(a, "nextafter(a, b)"))
+define("nextafter", lambda a, b: unless(a.element_size() < 4, "nextafter(a, b)", "full precision"))
 define("hypot", "hypot(a, b)")
 _everywhere("heaviside", "a == 0 ? b : a > 0")
-
-
-def _full_precision(tensor: Tensor, expression: str) -> str:
-    expect(tensor.element_size() >= 4, "storage of full precision")
-    return expression
 
 
 def _round_to(a: Tensor, decimals: int) -> str:

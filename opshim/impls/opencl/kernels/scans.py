@@ -1,18 +1,34 @@
 """Cumulative sums, products and extremes."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opshim.impls.opencl.codegen.loops import each
-from opshim.impls.opencl.codegen.operands import coordinate, write
-from opshim.impls.opencl.kernels._checks import accumulator, converted, expect, expect_floats
-from opshim.impls.opencl.kernels._scan import SUM, Monoid, scan
+from opshim.impls.opencl.codegen.operands import across, coordinate, source, target, write
+from opshim.impls.opencl.kernels._checks import (
+    accumulator,
+    at_least_1d,
+    converted,
+    expect,
+    expect_floats,
+)
 from opshim.impls.opencl.kernels.reductions import total_dtype
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, limits
-from opshim.impls.shapes import wrap_dim
+from opshim.impls.opencl.runtime.programs import fill_in
+from opshim.impls.shapes import resized, wrap_dim
 
+_CHUNK = 32
+
+
+class Monoid(NamedTuple):
+    identity: str
+    combine: str  # of `total` and the later `value`
+
+
+SUM = Monoid("0", "total + value")
 _PRODUCT = Monoid("1", "total * value")
 _MAXIMUM = Monoid("ACC_LOWEST", "IS_NAN(value) || value >= total ? value : total")
 _MINIMUM = Monoid("ACC_HIGHEST", "IS_NAN(value) || value <= total ? value : total")
@@ -21,6 +37,39 @@ _LOG_SUM = Monoid(
     "total == value && isinf(value) ? value"
     " : fmax(total, value) + log1p(exp(-fabs(total - value)))",
 )
+
+
+def scan(x: Tensor, dim: int, monoid: Monoid, dtype: torch.dtype, compute: torch.dtype) -> Tensor:
+    """Total each chunk of a line, scan those totals, then sweep each chunk from its carry."""
+    dim, out = wrap_dim(dim, x.dim()), empty(x.shape, dtype)
+    x = at_least_1d(x)
+    count = x.shape[dim]
+    chunks = resized(x.shape, dim, -(-count // _CHUNK))
+
+    def sweep(into: Tensor, carries: Tensor, running: bool) -> None:
+        each(
+            chunks,
+            fill_in("kernels/scan.cl", size=_CHUNK, **monoid._asdict()),
+            compute=compute,
+            vectorize=False,
+            x=source(x, across(x, dim)),
+            out=target(into, across(into, dim)),
+            carries=source(carries, across(carries, dim)),
+            chunk=coordinate(dim, x.dim()),
+            stride=x.stride(dim),
+            out_stride=into.stride(dim),
+            carry_stride=carries.stride(dim),
+            count=count,
+            running=running,
+        )
+
+    carries = empty([0] * x.dim(), compute)
+    if chunks[dim] > 1:
+        totals = empty(chunks, compute)
+        sweep(totals, carries, running=False)
+        carries = scan(totals, dim, monoid, compute, compute)
+    sweep(at_least_1d(out), carries, running=True)
+    return out
 
 
 def _running(monoid: Monoid, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:

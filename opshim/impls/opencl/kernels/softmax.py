@@ -37,17 +37,19 @@ def _passes(x: Tensor, dim: int, then: str) -> list[Pass]:
     return [_PEAK, sums(then, total="exp(x - peak)")]
 
 
-def _normalise(x: Tensor, dim: int, dtype: torch.dtype, result: str, *passes: Pass) -> Tensor:
-    expect_floats(x)
+def _normalise(
+    x: Tensor, dim: int, dtype: torch.dtype, result: str, *passes: Pass, **others: Tensor
+) -> Tensor:
+    expect_floats(x, *others.values())
     out = empty(x.shape, dtype)
     fold(
         x.shape,
         Reduction(x, dim, True).dims,
         *passes,
-        inner={"x": x, "out": write(out)},
+        inner={"x": x, **others, "out": write(out)},
         outer={},
         apply=f"out = {result};",
-        compute=accumulator(dtype),
+        compute=accumulator(x.dtype),
     )
     return out
 
@@ -73,23 +75,13 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tenso
 def _backward(
     term: str, result: str, grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype
 ) -> Tensor:
-    expect_floats(grad, y)
+    """In `term` and `result`, `x` is the forward pass's output."""
     expect(grad.shape == y.shape, "a gradient of the output's shape")
-    out = empty(y.shape, input_dtype)
-    fold(
-        y.shape,
-        Reduction(y, dim, True).dims,
-        sums(total=term),
-        inner={"y": y, "grad": grad, "out": write(out)},
-        outer={},
-        apply=f"out = {result};",
-        compute=accumulator(y.dtype),
-    )
-    return out
+    return _normalise(y, dim, input_dtype, result, sums(total=term), grad=grad)
 
 
-kernel(aten._softmax_backward_data.default)(partial(_backward, "grad * y", "y * (grad - total)"))
-kernel(aten._log_softmax_backward_data.default)(partial(_backward, "grad", "grad - exp(y) * total"))
+kernel(aten._softmax_backward_data.default)(partial(_backward, "grad * x", "x * (grad - total)"))
+kernel(aten._log_softmax_backward_data.default)(partial(_backward, "grad", "grad - exp(x) * total"))
 
 
 @kernel(aten.logsumexp.default)

@@ -1,5 +1,7 @@
 """`copy_` in all its forms: to the device, from it, and within it, with any strides and dtypes."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
@@ -10,9 +12,10 @@ from opshim.impls.opencl.codegen.elementwise import elementwise, move
 from opshim.impls.opencl.runtime import layout
 from opshim.impls.opencl.runtime.context import current, no_replay
 from opshim.impls.opencl.runtime.dtypes import bits_dtype
-from opshim.impls.opencl.runtime.memory import MAX_ELEMENTS, block_of, check_size, empty
+from opshim.impls.opencl.runtime.memory import MAX_ELEMENTS, MAX_RANK, block_of, check_size, empty
 from opshim.impls.opencl.runtime.programs import program
 from opshim.impls.opencl.runtime.replay import replayed
+from opshim.impls.shapes import merged_dims
 
 _TILE = 32
 _TILED_FROM = 1 << 14
@@ -28,11 +31,6 @@ def copy(target: Tensor, source: Tensor) -> None:
         _copy_lazy(target, source)
     else:
         _copy_within(target, source)
-
-
-def plain_view(tensor: Tensor) -> Tensor:
-    """The same memory, without the conjugate and negative bits."""
-    return flip_lazy_bits(tensor, tensor)
 
 
 def _byte_offset(tensor: Tensor) -> int:
@@ -61,20 +59,16 @@ def _download(target: Tensor, source: Tensor) -> None:
     if is_dense(source) and _same_layout(target, source):
         runtime.read(block_of(source), _byte_offset(source), target)
         return
-    plain = plain_view(source)
+    plain = flip_lazy_bits(source, source)
     if span(plain) > 4 * plain.numel() + 4096:
         # Gathering first is cheaper than reading all that lies between the elements.
-        try:
+        with suppress(Declined):
             gathered = empty(plain.shape, plain.dtype)
             _copy_within(gathered, plain)
             plain = gathered
-        except Declined:
-            plain = plain_view(source)
     host = torch.empty(span(plain), dtype=plain.dtype, device="cpu")
     runtime.read(block_of(plain), _byte_offset(plain), host)
-    host = host.as_strided(plain.shape, plain.stride())
-    host = host.conj() if source.is_conj() else host
-    target.copy_(host.neg() if source.is_neg() else host)
+    target.copy_(flip_lazy_bits(host.as_strided(plain.shape, plain.stride()), source))
 
 
 def _same_layout(a: Tensor, b: Tensor) -> bool:
@@ -87,8 +81,8 @@ def _same_layout(a: Tensor, b: Tensor) -> bool:
 
 
 def _copy_lazy(target: Tensor, source: Tensor) -> None:
-    plain = plain_view(target)
-    _copy_within(plain, plain_view(source))
+    plain = flip_lazy_bits(target, target)
+    _copy_within(plain, flip_lazy_bits(source, source))
     parts = torch.view_as_real(plain) if plain.is_complex() else plain
     if source.is_neg() != target.is_neg():
         elementwise("-a", {"a": parts}, out=parts)
@@ -134,16 +128,13 @@ def _transposed(target: Tensor, source: Tensor) -> bool:
     """Copies through tiles in local memory if the two are adjacent along different dimensions."""
     if target.numel() < _TILED_FROM or target.shape != source.shape or 0 in target.stride():
         return False
-    order = sorted(range(target.dim()), key=lambda d: -target.stride()[d])
-    sizes, (to, start) = layout.collapse(
-        [target.shape[d] for d in order], *([t.stride(d) for d in order] for t in (target, source))
-    )
+    sizes, to, start = merged_dims(target, source)
     if to[-1] != 1 or start[-1] <= 1 or 1 not in start or layout.may_overlap(target, source):
         return False
     across = start.index(1)
     columns, rows = sizes[-1], sizes[across]
     group = current().limits.group
-    if min(rows, columns) < _TILE // 2 or group < _TILE:
+    if min(rows, columns) < _TILE // 2 or group < _TILE or len(sizes) > MAX_RANK:
         return False
     batch = [d for d in range(len(sizes) - 1) if d != across]
     tiles = target.numel() // (rows * columns) * -(-rows // _TILE) * -(-columns // _TILE)

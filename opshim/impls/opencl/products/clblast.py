@@ -13,7 +13,7 @@ from torch import Tensor
 from opshim._base.errors import Declined
 from opshim.impls.opencl.products import tuning
 from opshim.impls.opencl.products.contraction import Contraction, Triangle
-from opshim.impls.opencl.runtime.api import buffer_of, current, no_replay
+from opshim.impls.opencl.runtime.api import block_of, current, no_replay
 
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112
 # CLBlast's launches cannot be replayed and it builds its programs in every process, so it is
@@ -103,9 +103,8 @@ def run(work: Contraction) -> None:
     no_replay()
     if work.bias is not None:
         work.c.copy_(work.bias)
-    a, b, c = (
-        (buffer_of(x).int_ptr, x.storage_offset(), _leading(x)) for x in (work.a, work.b, work.c)
-    )
+    matrices = work.a, work.b, work.c
+    a, b, c = ((block_of(x).memory.int_ptr, x.storage_offset(), _leading(x)) for x in matrices)
     queue = ctypes.c_void_p(current().queue.int_ptr)
     status = gemm(
         _ROW_MAJOR,

@@ -57,13 +57,11 @@ class Choices:
         self._refilled = time.monotonic()
 
     def _load(self) -> dict[str, Any]:
-        try:
-            saved = read_json(self.path, _MAX_FILE)
-        except InputError:
-            return {}
-        if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
-            return {}
-        return saved["choices"] if isinstance(saved.get("choices"), dict) else {}
+        with contextlib.suppress(InputError):
+            match read_json(self.path, _MAX_FILE):
+                case {"format": version, "choices": dict(saved)} if version == _FORMAT:
+                    return saved
+        return {}
 
     def remember(self, key: str, choice: Any) -> None:
         # Another process may have added to the file since it was read.

@@ -8,7 +8,7 @@ from opshim.impls.opencl.runtime.compiler import cache_directory
 from opshim.impls.opencl.runtime.context import current, no_replay
 from opshim.impls.opencl.runtime.dtypes import bits_dtype, scalar
 from opshim.impls.opencl.runtime.layout import empty_like
-from opshim.impls.opencl.runtime.memory import aligned, buffer_of, constant, empty, to_device, zeros
+from opshim.impls.opencl.runtime.memory import aligned, block_of, constant, empty, to_device, zeros
 from opshim.impls.opencl.runtime.platforms import Limits
 from opshim.impls.opencl.runtime.programs import Program, index_errors, program, source_program
 from opshim.impls.opencl.runtime.registry import composite, kernel

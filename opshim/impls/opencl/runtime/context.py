@@ -7,7 +7,6 @@ import collections
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -34,14 +33,8 @@ class Space(Protocol):
     def storage(self, block: Block) -> torch.UntypedStorage:
         """A new storage that keeps the block alive."""
 
-    def tensor(
-        self,
-        storage: torch.UntypedStorage,
-        dtype: torch.dtype,
-        offset: int,
-        shape: Sequence[int],
-        strides: Sequence[int],
-    ) -> Tensor: ...
+    def tensor(self, storage: Any, dtype: torch.dtype, *place: Any) -> Tensor:
+        """A tensor over the storage. `place` is its offset, shape and strides."""
 
     def block_of(self, tensor: Tensor) -> Block | None:
         """The block behind a tensor of this space; None if it has no memory."""

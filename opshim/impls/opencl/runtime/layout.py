@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opshim._base.errors import Declined
 from opshim._torch.strides import byte_range, is_dense
-from opshim.impls.opencl.runtime.memory import MAX_RANK, block_of, empty
+from opshim.impls.opencl.runtime.memory import block_of, empty
 
 
 def broadcast_shape(tensors: Sequence[Tensor]) -> list[int]:
@@ -80,25 +79,3 @@ def check_writable(tensor: Tensor) -> None:
             "unsupported operation: more than one element of the written-to tensor refers to a "
             "single memory location. Please clone() the tensor before performing the operation."
         )
-
-
-def collapse(shape: Sequence[int], *strides: Sequence[int]) -> tuple[list[int], list[list[int]]]:
-    """Merges the dimensions that all the strides walk as one. At least one is left."""
-    sizes: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
-    for d, size in enumerate(shape):
-        if size == 1:
-            continue
-        if sizes and all(m[-1] == s[d] * size for m, s in zip(merged, strides, strict=True)):
-            sizes[-1] *= size
-            for m, s in zip(merged, strides, strict=True):
-                m[-1] = s[d]
-        else:
-            sizes.append(size)
-            for m, s in zip(merged, strides, strict=True):
-                m.append(s[d])
-    if not sizes:
-        return [1], [[1] for _ in strides]
-    if len(sizes) > MAX_RANK:
-        raise Declined(f"the OpenCL kernels take at most {MAX_RANK} separate dimensions")
-    return sizes, merged

@@ -49,11 +49,6 @@ def block_of(tensor: Tensor) -> Block:
     return block
 
 
-def buffer_of(tensor: Tensor) -> Any:
-    """The pyopencl buffer that holds the tensor, from its `storage_offset()` on."""
-    return block_of(tensor).memory
-
-
 def aligned(tensor: Tensor) -> bool:
     """Whether the tensor starts where four elements can be loaded at once."""
     return tensor.storage_offset() % 4 == 0

@@ -22,10 +22,8 @@ class Limits:
     vendor: str
     driver: str
     platform: str
-    extensions: frozenset[str]
     is_cpu: bool
     fp64: bool
-    int64_atomics: bool
     max_group: int
     group: int
     local_bytes: int
@@ -35,7 +33,6 @@ class Limits:
 
     @classmethod
     def of(cls, device: Any) -> Limits:
-        extensions = frozenset(device.extensions.split())
         is_cpu = not is_gpu(device)
         max_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
         return cls(
@@ -43,10 +40,8 @@ class Limits:
             vendor=device.vendor.strip(),
             driver=device.driver_version.strip(),
             platform=device.platform.name.strip(),
-            extensions=extensions,
             is_cpu=is_cpu,
-            fp64="cl_khr_fp64" in extensions,
-            int64_atomics="cl_khr_int64_base_atomics" in extensions,
+            fp64="cl_khr_fp64" in device.extensions.split(),
             max_group=max_group,
             group=min(64 if is_cpu else 256, 1 << (max_group.bit_length() - 1)),
             local_bytes=device.local_mem_size,
@@ -116,14 +111,9 @@ def choose(index: int | None) -> Any:
         ) from error
 
 
-def driver_of(device: Any) -> str:
-    """The device's name with the versions of its platform and driver."""
-    return f"{device.name}, {device.platform.version}, driver {device.driver_version}"
-
-
 def drivers() -> list[str]:
-    """`driver_of` each device, in the order of `opencl:N`. Empty if there is no OpenCL."""
-    return [driver_of(device) for device in devices()]
+    """Each device's name with the versions of its platform and driver. Empty without OpenCL."""
+    return [f"{d.name}, {d.platform.version}, driver {d.driver_version}" for d in devices()]
 
 
 def has_gpu() -> bool:

@@ -23,8 +23,6 @@ _PACKAGE = Path(__file__).parents[1]
 _INT = struct.Struct("i")
 _DIMS = struct.Struct(f"{MAX_RANK}i")
 
-Size = int | tuple[int, ...]
-
 
 class IndexErrors(NamedTuple):
     source: str
@@ -104,14 +102,12 @@ class Program:
         group = self._runtime.limits.group
         self.launch(name, -(-count // group), group, *args)
 
-    def launch(self, name: str, groups: Size, local: Size, *args: Any) -> None:
-        """Runs `groups` work-groups of `local` work-items."""
-        groups = (groups,) if isinstance(groups, int) else tuple(groups)
-        local = (local,) if isinstance(local, int) else tuple(local)
-        if 0 in groups:
+    def launch(self, name: str, groups: int, items: int, *args: Any) -> None:
+        """Runs `groups` work-groups of `items` work-items."""
+        if not groups:
             return
         runtime = self._runtime
-        size = tuple(g * n for g, n in zip(groups, local, strict=True))
+        size, local = (groups * items,), (items,)
         values, objects, blocks, varying, checks = _pack(runtime, args)
         buffers = [part for index, block in blocks for part in (index, block.memory)]
         kernel = self.kernel(name)
@@ -139,17 +135,8 @@ def _raise_refusal(name: str, error: Exception) -> None:
     error.args = (*error.args, f"in the OpenCL kernel {name}")
 
 
-class _Packed(NamedTuple):
-    """A launch's arguments by kind, each after its index."""
-
-    values: tuple[Any, ...]
-    objects: tuple[Any, ...]
-    blocks: list[tuple[int, Block]]
-    varying: list[tuple[int, Varying]]
-    checks: bool
-
-
-def _pack(runtime: Runtime, args: tuple[Any, ...]) -> _Packed:
+def _pack(runtime: Runtime, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A launch's arguments by kind, each after its index, and whether it checks indices."""
     varying: list[tuple[int, Varying]] = []
     values: list[Any] = []
     objects: list[Any] = []
@@ -194,4 +181,4 @@ def _pack(runtime: Runtime, args: tuple[Any, ...]) -> _Packed:
             index += 1
     except struct.error as error:
         raise Declined(f"an argument is too large for the OpenCL kernel ({error})") from None
-    return _Packed(tuple(values), tuple(objects), blocks, varying, checks)
+    return tuple(values), tuple(objects), blocks, varying, checks

@@ -68,11 +68,8 @@ def composite(op: Op) -> Callable[[F], F]:
     return register
 
 
-def reaches_backends(op: Op) -> bool:
-    """False for an op that torch rewrites above autograd: a kernel for it would lose gradients."""
-    return has_kernel(op.name(), "CPU") or not has_kernel(op.name(), IMPLICIT)
-
-
 def family(name: str) -> list[Op]:
     """Every overload of an aten op and of its in-place form that a backend can serve."""
-    return list(filter(reaches_backends, overloads(f"aten::{name}") + overloads(f"aten::{name}_")))
+    ops = overloads(f"aten::{name}") + overloads(f"aten::{name}_")
+    # A kernel for an op that torch rewrites above autograd would lose its gradients.
+    return [op for op in ops if has_kernel(op.name(), "CPU") or not has_kernel(op.name(), IMPLICIT)]

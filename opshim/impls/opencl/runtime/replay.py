@@ -38,8 +38,6 @@ def forget_plans() -> None:
 
 def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a kernel function so that calls which repeat an earlier one are replayed."""
-    if not _ENABLED:
-        return _unplanned(function)
     plans: dict[Any, Any] = {}
     _all_plans.append(plans)
     launches = 0
@@ -64,7 +62,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
         plan = plans.get(signature)
         if type(plan) is Plan:
             return plan.run(runtime, runtime.space, tensors, blocks)
-        if plan is False:
+        if plan is False or not _ENABLED:
             return function(*args, **kwargs)
         # Many signatures never come back, so the first call leaves only its hash.
         if plans.pop(hash(signature), None) is not _SEEN_ONCE:
@@ -93,15 +91,6 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
             except Unplannable:
                 return result
         return result
-
-    return call
-
-
-def _unplanned(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if state.direct is not None:
-            raise Unplannable
-        return function(*args, **kwargs)
 
     return call
 
