@@ -137,7 +137,8 @@ def _takes_a_kernel(op: Op) -> bool:
 def _faulty(op: Op, faults: list[Fault], kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     """A kernel that raises on its known faults, even those that really abort or give wrong data."""
     for fault in faults:
-        if matches(fault, op, args, kwargs):
+        # A kernel that is as good as missing falls back to the CPU, and so is right.
+        if fault.status != "missing" and matches(fault, op, args, kwargs):
             raise RuntimeError(f"{op.name()} (emulated fault, {fault.status}): {fault.reason}")
     return kernel(*args, **kwargs)
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from opshim._base import processes
 from opshim._base.errors import InputError
-from opshim.report import Report
+from opshim.report import Report, Row
 from opshim.script.job import Job, Program, combined
 from opshim.script.originals import kept_originals
 
@@ -57,8 +57,7 @@ def audit(program: Program, *, output_to_stderr: bool, **settings: Any) -> Outco
             if reports := job.reports():
                 outcome.report = report = combined(reports)
                 if outcome.status and not outcome.interrupted and not report.error:
-                    ending = processes.describe_exit(outcome.status)
-                    report.error = f"The script's process {ending}."
+                    _record_death(report, job, outcome.status)
             start_again = job.start_again.exists() and not job.found_none
         finally:
             failed = outcome.status != 0 or outcome.report is None or bool(outcome.report.error)
@@ -68,6 +67,17 @@ def audit(program: Program, *, output_to_stderr: bool, **settings: Any) -> Outco
     return outcome
 
 
+def _record_death(report: Report, job: Job, status: int) -> None:
+    """Say how the process ended, and in which op, if a kernel took it down."""
+    ending = f"process {processes.describe_exit(status)}"
+    op = job.in_flight.read_bytes().rstrip(b"\0").decode(errors="replace")
+    report.error = f"The script's {ending}{f' while {op} was running' if op else ''}."
+    report.stopped_in = op
+    row = Row(op, "failed", "none", 1, reason=f"the {ending}")
+    if op and all(known.key != row.key for known in report.ops):
+        report.ops.append(row)
+
+
 def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tuple[int, bool]:
     """The child's exit status, and whether the user interrupted it.
 
@@ -75,7 +85,8 @@ def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tup
     """
     try:
         processes.raise_on_signals(stack)
-        watchdog = stack.enter_context(_start_watchdog(job, child))
+        watchdog = processes.start_watchdog(_WATCH, job.spool, child.pid, stdout=subprocess.DEVNULL)
+        stack.enter_context(watchdog)
         stack.callback(processes.end, watchdog)  # Before its input is closed.
         processes.wait(child, math.inf)
         return child.returncode, False
@@ -85,22 +96,6 @@ def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tup
         return 1 if status is None else status, True
     finally:
         processes.end(child)
-
-
-def _start_watchdog(job: Job, child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
-    """A process that cleans up if this one is killed. Windows ends a process in no gentler way.
-
-    It has a session or console of its own, and so outlives a closed terminal.
-    """
-    return processes.start(
-        _WATCH,
-        job.spool,
-        child.pid,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-    )
 
 
 def clean_up(spool: str, pid: str) -> None:

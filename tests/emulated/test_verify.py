@@ -172,7 +172,7 @@ class HalfGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * (ctx.saved_tensors[0] > 0) / 2
+        return grad * (ctx.saved_tensors[0] > 0).float() / 2
 
 
 @pytest.mark.parametrize(
@@ -313,7 +313,8 @@ def test_what_is_remembered_does_not_grow_with_the_shapes(device, plant, monkeyp
                 ).tanh()
             sizes.append(len(session.report.to_json()))
         router = opshim.session.scopes.router_for(opshim.backends.live.backend_of(device))
-        assert len(router.helper(Verifier)._findings._checks_left) <= 50
+        (findings,) = router.helper(Verifier)._findings.values()
+        assert len(findings._checks_left) <= 50
     assert sizes[1] < sizes[0] * 1.02
 
 
