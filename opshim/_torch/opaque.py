@@ -29,6 +29,7 @@ class Location(NamedTuple):
 
 
 _locations: dict[int, tuple[Location, int, Any]] = {}
+forget_locations = _locations.clear
 
 
 def location_of(tensor: Tensor) -> Location | None:
@@ -55,10 +56,6 @@ def set_location(tensor: Tensor, location: Location | None) -> None:
         # bytecode, because Python would swallow a Ctrl-C that landed there.
         reference = weakref.ref(tensor, partial(_locations.pop, key))
         _locations[key] = location, tensor._cdata, reference
-
-
-def forget_locations() -> None:
-    _locations.clear()
 
 
 def point_at(tensor: Tensor, source: Tensor) -> Tensor:

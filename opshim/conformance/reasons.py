@@ -92,13 +92,15 @@ KNOWN: tuple[Known, ...] = (
     ),
     _of_torchvulkan(
         "pow special.polygamma*",
-        "its kernel is good to four to six digits",
+        "torchvulkan: its kernel is good to four to six digits",
         _FEW_DIGITS,
+        targets="vulkan",
     ),
-    _of_torchvulkan(
+    Known(
         "linalg.eigh linalg.eigvals",
-        "it gives eigenvectors of the other sign, or eigenvalues in another order",
+        "torchvulkan: it gives eigenvectors of the other sign, or eigenvalues in another order",
         r"^(result|gradient) \d: [-(\d]",
+        targets="vulkan",
     ),
     _of_decompositions(
         "the CPU's kernel ignores the strides of its out= tensor",
