@@ -60,6 +60,29 @@ def test_sorted_scatter_adds_in_the_order_of_the_cpu(device):
     assert torch.equal(x.index_add(0, index, values).cpu(), tensors[0].index_add(0, *tensors[1:]))
 
 
+def test_long_runs_of_one_index_are_combined_in_blocks(device):
+    def skewed():
+        """One run holds a block of blocks, and the others start and end within blocks."""
+        lengths = torch.tensor([100, 33_000, 0, 128, 300, 1])
+        return torch.arange(6).repeat_interleave(lengths)[torch.randperm(33_529)]
+
+    def combined(x, index, values):
+        wide = index[:, None].expand(values.shape)
+        return [
+            x.index_add(0, index, values),
+            x.scatter(0, wide, values),
+            x.scatter_reduce(0, wide, values, "amax"),
+            torch.ops.aten.embedding_dense_backward(values, index, 6, 1, False),
+        ]
+
+    def whole_numbers():
+        return torch.randint(-400, 400, (33_529, 2)).float()
+
+    check(device, combined, normal(6, 2), skewed, whole_numbers, grad=False)
+    x, index, values = (t.to(device) for t in (torch.zeros(6, 2), skewed(), torch.randn(33_529, 2)))
+    assert torch.equal(x.index_add(0, index, values), x.index_add(0, index, values))
+
+
 def test_sorted_scatter_checks_its_indices(device):
     whole, index = torch.zeros(20, 2).to(device), torch.arange(200) % 4
     index[[5, 100]] = torch.tensor([-1, 4])

@@ -9,6 +9,7 @@ from torch import Tensor
 from opshim._torch.strides import dense_strides
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import (
+    Argument,
     across,
     broadcast,
     coordinate,
@@ -32,6 +33,8 @@ COMBINE = {
 }
 # Up to this many writes to a line, doing them in turn is quicker than sorting them.
 _SHORT = 64
+# Long runs of equal keys are combined in blocks of 2**_BITS values, then of as many blocks.
+_BITS = 7
 
 
 class Lines(NamedTuple):
@@ -74,9 +77,9 @@ def scatter(
     """Combine each of `values` into the element that its key picks, unless that key is `skip`.
 
     `keys` has the rank of `values` and broadcasts to it; only along `dim` can two of them pick
-    the same element. One work-item makes all the writes to an element, in the CPU's order, so
-    there are no atomics, every dtype works, and results repeat from run to run. That work-item
-    takes either a whole line, or one run of equal keys after a stable sort.
+    the same element. One work-item writes an element, so there are no atomics, every dtype
+    works, and results repeat from run to run. That work-item takes either a whole line, or one
+    run of equal keys after a stable sort. Others have combined the blocks within a long run.
     """
     if not values.numel():
         return
@@ -88,27 +91,54 @@ def scatter(
     by_runs = not limits().is_cpu and count > _SHORT and parallel < limits().compute_units * 512
     if by_runs:
         keys, order = merge_sort(keys, dim)
-    space = shape if by_runs else resized(shape, dim, 1)
+    # A block's product could overflow where the CPU's running product is already zero.
+    in_blocks = by_runs and not (combine == "prod" and out.is_floating_point())
+    shifts = range(_BITS, count.bit_length() if in_blocks else 0, _BITS)
+    compute = accumulator(out.dtype)
+    blocks = empty(resized(shape, dim, sum(count >> shift for shift in shifts)), compute)
+    shared: dict[str, Argument] = {
+        "keys": source(keys, across(keys, dim)),
+        "order": source(order, across(order, dim)),
+        "values": source(values, across(values, dim)),
+        "blocks": target(blocks, across(blocks, dim)),
+        "key_stride": keys.stride(dim),
+        "value_stride": values.stride(dim),
+        "block_stride": blocks.stride(dim),
+    }
+    below = level = 0  # where a level starts in `blocks`
+    for shift in shifts:
+        space = resized(shape, dim, count >> shift)
+        each(
+            space,
+            fill_in("kernels/scatter_block.cl", combine=COMBINE[combine], bits=_BITS),
+            compute=compute,
+            vectorize=False,
+            walk=ramp(dense_strides(tuple(space))),
+            block=coordinate(dim, len(shape)),
+            shift=shift,
+            below=below,
+            level=level,
+            more=shared,
+        )
+        below, level = level, level + space[dim]
+    space = list(shape) if by_runs else resized(shape, dim, 1)
     each(
         space,
-        fill_in("kernels/scatter.cl", combine=COMBINE[combine]),
-        compute=accumulator(out.dtype),
+        fill_in("kernels/scatter.cl", combine=COMBINE[combine], bits=_BITS),
+        compute=compute,
         checks=name,
         vectorize=False,
         walk=ramp(dense_strides(tuple(space))),
         out=target(out, lines.origins),
-        keys=source(keys, across(keys, dim)),
-        order=source(order, across(order, dim)),
-        values=source(values, across(values, dim)),
         first=coordinate(dim, len(shape)),
-        key_stride=keys.stride(dim),
-        value_stride=values.stride(dim),
         stride=lines.stride,
         size=lines.size,
         count=count,
+        top=max(shifts, default=0),
         by_runs=by_runs,
         skips=skip is not None,
         skip=skip or 0,
+        more=shared,
     )
 
 
