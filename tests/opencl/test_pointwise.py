@@ -12,6 +12,7 @@ from opshim.impls.opencl.kernels import table
 from opshim.impls.opencl.kernels.formulas import FORMULAS
 from opshim.impls.opencl.runtime import registry
 from opshim.impls.opencl.runtime.context import current
+from tests.opencl.parity import check
 
 table()
 
@@ -245,3 +246,11 @@ def test_losses_and_gated_activations(device, name):
         return torch.cat([t.flatten() for t in (result, *torch.autograd.grad(result, inputs))])
 
     on_both(run, device, *torch.rand(2, 3, 4, generator=torch.Generator().manual_seed(0)))
+
+
+@pytest.mark.parametrize("kind", "tuvw")
+@pytest.mark.parametrize("prefix", ["", "shifted_"])
+def test_chebyshev_polynomials(device, prefix, kind):
+    function = getattr(torch.special, f"{prefix}chebyshev_polynomial_{kind}")
+    x, degree = torch.tensor([-1, 0.3, 0.8, 1, 1.01]), torch.tensor([[-2], [0], [1.5], [9], [70]])
+    check(device, function, x.clone, degree.clone, grad=False)

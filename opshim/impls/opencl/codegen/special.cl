@@ -74,3 +74,18 @@ static inline C special_zeta(C x, C q) {
     }
     return sum;
 }
+
+// The Chebyshev polynomial of the kind whose first is `slope * x + offset`.
+static inline C special_chebyshev(C x, C degree, C slope, C offset) {
+    if (!(degree > -1 && degree < 0x1p63f)) return 0;
+    const long n = degree;
+    C before = 1, now = slope * x + offset;
+    if (fabs(x) == 1) return (n & 1 ? x : 1) * (1 + n * (now * x - 1));
+    if (n > 64 && fabs(x) < 1) return cos(n * acos(x)) + (now - x) * sin(n * acos(x)) / sin(acos(x));
+    for (long k = 1; k < n && !isnan(now); k++) {
+        const C next = 2 * x * now - before;
+        before = now;
+        now = next;
+    }
+    return n ? now : 1;
+}

@@ -1,6 +1,7 @@
 """Special functions, which probability distributions and their gradients use."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,6 +31,19 @@ def polygamma(order: int, x: Tensor) -> Tensor:
     text = ("digamma(a)", "trigamma(a)", "b * special_zeta(c, a)")[min(order, 2)]
     values = {"a": x, "b": (-1.0) ** (order + 1) * math.factorial(order), "c": order + 1}
     return Formula(text, result="float").apply(values, "a", None)
+
+
+def _chebyshev(shifted: bool, slope: int, offset: int, x: Tensor, degree: Tensor) -> Tensor:
+    values = {"a": x, "b": degree, "c": shifted, "d": slope, "e": offset}
+    formula = Formula("special_chebyshev(c != 0 ? a + a - 1 : a, b, d, e)", result="float")
+    return formula.apply(values, "ab", None)
+
+
+# The four kinds differ only in the polynomial of degree 1.
+for _kind, _line in {"t": (1, 0), "u": (2, 0), "v": (2, -1), "w": (2, 1)}.items():
+    for _prefix in ("", "shifted_"):
+        _op = getattr(aten, f"special_{_prefix}chebyshev_polynomial_{_kind}").default
+        kernel(_op)(partial(_chebyshev, bool(_prefix), *_line))
 
 
 @kernel(aten.frexp.Tensor)
