@@ -19,7 +19,7 @@ _set_data = vars(torch._C.TensorBase)["data"].__set__
 
 def is_inside_a_mode() -> bool:
     """Whether a dispatch mode is making the call. Torch then excludes each key above Python."""
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ZeroTensor)
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Functionalize)
 
 
 def is_plain(value: Any) -> bool:

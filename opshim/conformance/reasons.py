@@ -45,10 +45,6 @@ def _of_decompositions(reason: str, message: str, **scope: Any) -> Known:
     return Known("*", reason, message, targets="cpu", **scope)
 
 
-def _of_torchvulkan(entries: str, reason: str, message: str) -> Known:
-    return Known(entries, f"torchvulkan: {reason}", message, targets="vulkan")
-
-
 def _of_directml(entries: str, reason: str, message: str) -> Known:
     return Known(entries, f"DirectML: {reason}", message, targets="directml")
 
@@ -90,7 +86,7 @@ KNOWN: tuple[Known, ...] = (
         "under a dispatch mode, torch 2.4's own function writes out= but returns the input",
         r"^result 0: |^returns its argument",
     ),
-    _of_torchvulkan(
+    Known(
         "pow special.polygamma*",
         "torchvulkan: its kernel is good to four to six digits",
         _FEW_DIGITS,
