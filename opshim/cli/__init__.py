@@ -25,6 +25,7 @@ COMMANDS = {
     "opinfo": "compare a device with the CPU on torch's OpInfo samples",
     "diff": "compare two profiles, or two reports",
     "doctor": "show versions, backends and OpenCL devices, and what to install",
+    "selftest": "check an OpenCL GPU's results against the CPU's, and time it",
 }
 
 _EPILOG = """\

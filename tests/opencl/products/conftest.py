@@ -6,7 +6,7 @@ import pytest
 
 from opshim.impls.opencl.products import tuning
 from opshim.impls.opencl.products.contraction import Schedule
-from opshim.impls.opencl.runtime import api
+from opshim.impls.opencl.runtime import api, vendors
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def as_gpu(monkeypatch):
     """Makes these modules decide as they would on a GPU."""
 
     def pretend(*modules):
-        limits = dataclasses.replace(api.limits(), is_cpu=False)
+        limits = dataclasses.replace(api.limits(), is_cpu=False, family=vendors.NVIDIA)
         for module in modules:
             monkeypatch.setattr(module, "limits", lambda: limits)
 

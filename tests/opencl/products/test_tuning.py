@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import random
 
 import pytest
@@ -11,8 +10,8 @@ import torch
 from opshim._base.errors import Declined
 from opshim.impls.opencl.products import clblast, schedules, tuning
 from opshim.impls.opencl.products.contraction import Form, Schedule, Triangle
-from opshim.impls.opencl.runtime import api
-from tests.opencl.products.checks import SMALL, check, draw
+from opshim.impls.opencl.runtime import api, vendors
+from tests.opencl.products.checks import SMALL, THIN, check, draw
 
 
 @pytest.fixture
@@ -32,7 +31,7 @@ def tuner(monkeypatch, tmp_path, as_gpu):
     monkeypatch.setattr(tuning, "candidates", lambda work, limits: list(options))
     monkeypatch.setattr(tuning, "seconds_of", seconds_of)
     monkeypatch.setattr(tuning, "_WORTH_TUNING", 0)
-    monkeypatch.setattr(tuning, "_PLAUSIBLE", math.inf)
+    monkeypatch.setattr(tuning, "cost_of", lambda *_: 1.0)
     monkeypatch.setattr(tuning, "_choices", {})
     return timed
 
@@ -68,6 +67,22 @@ def test_a_damaged_tuning_file_is_replaced(device, tuner, damage):
     path.write_bytes(damage)
     multiply_afresh(device)
     assert len(json.loads(path.read_bytes())["choices"]) == 1
+
+
+def test_a_choice_is_not_saved_until_it_has_been_compared(device, tuner, monkeypatch, tmp_path):
+    options = [Schedule(SMALL), Schedule(THIN)]
+    monkeypatch.setattr(tuning, "candidates", lambda work, limits: options)
+    a, b = draw((36, 48), (48, 36))
+    with monkeypatch.context() as hurried:
+        hurried.setattr(tuning.Choices, "spend", lambda self, seconds=0: False)
+        check(device, torch.mm, a, b, gradients=False)
+        assert tuning.either("work", [64], lambda: "first", lambda: "second") == "first"
+    assert len(tuner) == 1
+    assert not list(tmp_path.iterdir())
+    api.forget_plans()
+    check(device, torch.mm, a, b, gradients=False)
+    assert len(tuner) == 2
+    assert list(json.loads(tuning.choices().path.read_bytes())["choices"].values()) == [[*THIN, 1]]
 
 
 def test_deterministic_mode_does_not_tune(device, tuner):
@@ -109,14 +124,17 @@ def test_clblast_is_used_only_where_it_clearly_wins(
 
 
 @pytest.mark.parametrize(("max_group", "local_bytes"), [(1024, 49152), (256, 32768), (32, 4096)])
-def test_schedules_stay_within_the_devices_limits(max_group, local_bytes):
+@pytest.mark.parametrize("family", vendors.FAMILIES, ids=repr)
+def test_schedules_stay_within_the_devices_limits(family, max_group, local_bytes):
     sizes = {"max_group": max_group, "group": min(max_group, 256), "local_bytes": local_bytes}
     limits = dataclasses.replace(api.limits(), is_cpu=False, compute_units=40, **sizes)
+    limits = dataclasses.replace(limits, family=family)
     choose = random.Random(0)
-    for _ in range(300):
+    for _ in range(100):
         shape = [int(2 ** choose.uniform(0, most)) for most in (12, 12, 16, 4)]
         triangle, flags = choose.choice(list(Triangle)), choose.choices([False, True], k=2)
         form = Form(*shape, choose.choice([torch.float32, torch.float64]), triangle, *flags)
         for tile, splits in schedules.candidates(form, limits):
             assert tile.items <= max_group
+            assert tile.loop == "thin" or tile[1:] in family.tiles
             assert not triangle or (splits == 1 and tile.m <= schedules.TRIANGLE_REACH)

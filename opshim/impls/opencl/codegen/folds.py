@@ -9,7 +9,7 @@ import torch
 from opshim.impls.opencl.codegen import statements as code
 from opshim.impls.opencl.codegen.operands import Argument, Bound, Space, is_large
 from opshim.impls.opencl.runtime.api import empty, limits
-from opshim.impls.opencl.runtime.programs import fill_in
+from opshim.impls.opencl.runtime.programs import fill_in, shrinking
 
 _WHOLE, _WRITE_PARTIALS, _MERGE_PARTIALS = range(3)
 # Values are summed in blocks of this many, so that rounding error grows slowly along a long row.
@@ -60,6 +60,7 @@ def is_streamed(points: int) -> bool:
     return not limits().is_cpu and points > group_size() * _HELD
 
 
+@shrinking
 def fold(
     shape: Sequence[int],
     dims: Sequence[int],

@@ -18,7 +18,13 @@ from opshim.impls.opencl.codegen import statements as code
 from opshim.impls.opencl.runtime.context import current
 from opshim.impls.opencl.runtime.dtypes import c_type, scalar
 from opshim.impls.opencl.runtime.memory import block_of, check_size
-from opshim.impls.opencl.runtime.programs import Whole, fill_in, read_sources, source_program
+from opshim.impls.opencl.runtime.programs import (
+    Whole,
+    fill_in,
+    read_sources,
+    shrinking,
+    source_program,
+)
 from opshim.impls.opencl.runtime.recording import Varying
 
 _QUADS = 4  # for each work-item
@@ -106,6 +112,7 @@ def independent(written: Iterable[Sequence[Tensor]], read: Iterable[Sequence[Ten
     return True
 
 
+@shrinking
 def run(
     job: Job,
     tensors: Mapping[str, Any],

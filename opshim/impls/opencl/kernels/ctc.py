@@ -9,7 +9,15 @@ from torch import Tensor
 
 from opshim.impls.opencl.codegen.folds import group_size
 from opshim.impls.opencl.kernels._checks import expect, expect_floats
-from opshim.impls.opencl.runtime.api import aten, empty, index_errors, kernel, program, to_device
+from opshim.impls.opencl.runtime.api import (
+    aten,
+    empty,
+    index_errors,
+    kernel,
+    program,
+    shrinking,
+    to_device,
+)
 
 Lengths = Sequence[int] | Tensor
 
@@ -48,6 +56,7 @@ class _Batch:
         self.sizes = batch, classes, longest, self.shape[2], blank
         self.program = program("kernels/ctc.cl", T=scores.dtype)
 
+    @shrinking
     def sweep(self, backwards: bool) -> tuple[Tensor, Tensor]:
         losses = empty(self.shape[:1], self.dtype)
         paths = empty(self.shape, self.dtype).fill_(-math.inf)

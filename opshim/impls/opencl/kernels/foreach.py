@@ -31,7 +31,7 @@ from opshim.impls.opencl.runtime.api import (
     program,
 )
 from opshim.impls.opencl.runtime.context import state
-from opshim.impls.opencl.runtime.programs import fill_in
+from opshim.impls.opencl.runtime.programs import fill_in, shrinking
 from opshim.impls.opencl.runtime.recording import Varying
 from opshim.impls.opencl.runtime.registry import family
 from opshim.impls.opencl.runtime.replay import replayed
@@ -141,6 +141,7 @@ _NORMS = {
 
 
 @kernel(aten._foreach_norm.Scalar, checks=False)
+@shrinking
 def norms(tensors: list[Tensor], ord: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     suits = _fits(tensors) and dtype in (None, tensors[0].dtype) and ord in _NORMS
     if not (suits and tensor_lists.alike([tensors]) and all(t.numel() for t in tensors)):

@@ -110,9 +110,10 @@ define("pow", _float_power, _integer_power)
 for _name in (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "erf", "erfc", "erfinv"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh"),
-    *("atanh", "lgamma", "digamma", "sigmoid"),
+    *("atanh", "digamma", "sigmoid"),
 ):
     _analytic(_name, f"{_name}(a)")
+_analytic("lgamma", "isinf(a) ? fabs(a) : lgamma(a)")  # Mesa's is wrong at -inf
 _analytic("rsqrt", "1 / sqrt(a)")
 _analytic("reciprocal", "1 / a")
 _analytic("atan2", "atan2(a, b)")

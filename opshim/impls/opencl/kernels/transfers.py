@@ -13,7 +13,7 @@ from opshim.impls.opencl.runtime import layout
 from opshim.impls.opencl.runtime.context import current, no_replay
 from opshim.impls.opencl.runtime.dtypes import bits_dtype
 from opshim.impls.opencl.runtime.memory import MAX_ELEMENTS, MAX_RANK, block_of, check_size, empty
-from opshim.impls.opencl.runtime.programs import program
+from opshim.impls.opencl.runtime.programs import program, shrinking
 from opshim.impls.opencl.runtime.replay import replayed
 from opshim.impls.shapes import merged_dims
 
@@ -124,6 +124,7 @@ def _copy_complex(target: Tensor, source: Tensor) -> None:
         move(imaginary, 0)
 
 
+@shrinking
 def _transposed(target: Tensor, source: Tensor) -> bool:
     """Copies through tiles in local memory if the two are adjacent along different dimensions."""
     if target.numel() < _TILED_FROM or target.shape != source.shape or 0 in target.stride():

@@ -16,7 +16,7 @@ from torch import Tensor
 from opshim.impls.opencl.products.contraction import Triangle, ceil_div
 from opshim.impls.opencl.products.matrices import multiply
 from opshim.impls.opencl.products.schedules import TRIANGLE_REACH, scratch_elements
-from opshim.impls.opencl.runtime.api import empty, empty_like, limits, program
+from opshim.impls.opencl.runtime.api import empty, empty_like, limits, program, shrinking
 
 _ROWS = struct.Struct("10i")
 
@@ -99,6 +99,7 @@ class Attention:
         lower = self._only(Triangle.C_LOWER)
         return multiply(left, right.mT, alpha=scale, out=self._empty_scores(), triangle=lower)
 
+    @shrinking
     def _each_row(self, kernel: str, scores: Tensor, *tensors: Tensor | None) -> None:
         samples, heads, queries, keys = scores.shape
         rows, items = samples * heads * queries, min(128, limits().group)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.runtime.api import empty, program, scalar
+from opshim.impls.opencl.runtime.api import empty, limits, program, scalar
 from opshim.impls.opencl.runtime.memory import check_size
 
 _GRID = struct.Struct("7i")
+_THIN_SLOWDOWN = 32  # the thin loop loads an operand for nearly every product
 
 
 class Triangle(enum.IntEnum):
@@ -110,6 +111,9 @@ def defines_for(work: Contraction, tile: Tile) -> dict[str, Any]:
     if tile.loop != "tiled":
         return defines | {"A_WIDTH": 1, "B_WIDTH": 1, "A_ALONG_K": 0, "B_ALONG_K": 0}
     defines |= {"C_WIDTH": work.c_width, "WHOLE_SLABS": work.k > 0 and work.k % tile.k == 0}
+    if work.form.gathers:
+        defines["BUILD_OPTIONS"] = limits().family.convolution_options
+    defines["SELECT_LOADS"] = limits().family.selects_loads and work.k * work.b.numel() > 0
     for name, size, access in (("A", tile.m, work.a_access), ("B", tile.n, work.b_access)):
         width = access.width if size * tile.k >= tile.items * access.width else 1
         if access.along_k:
@@ -140,9 +144,10 @@ def prepare(work: Contraction, schedule: Schedule) -> Callable[[], None]:
     files = ("problem.cl", work.operands, "contraction.cl", f"{tile.loop}.cl")
     built = program(*(f"products/{name}" for name in files), **defines_for(work, tile))
     groups, items = tile.count(work.form) * splits, tile.items
+    effort = tile.m * tile.n * span * (_THIN_SLOWDOWN if tile.loop == "thin" else 1)
 
     def launch() -> None:
-        built.launch("contract", groups, items, *arguments)
+        built.launch("contract", groups, items, *arguments, effort=effort)
         if splits > 1:
             built.each("finish", cells, *arguments)
 

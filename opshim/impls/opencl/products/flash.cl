@@ -6,13 +6,16 @@
 
 #define BLOCK 64
 #define ITEMS 128
-#define DEPTH 32
+// DEPTH, which is 32 or 16, is how many steps of a product are staged in local memory at once.
+#define LOADS (DEPTH / 8)
 // The padding spreads the transposing stores over the banks of local memory.
 #define PITCH (BLOCK + 4)
 #define SUMS (8 * FEATURE_BLOCKS)
 #define UNROLLED _Pragma("unroll") for
 #define EACH_ROW UNROLLED(int i = 0; i < 8; i++)
 #define EXP(v) exp2((v) * M_LOG2E_F)
+// A long launch is cut into pieces, which start at an offset.
+#define GROUP_ID (get_group_id(0) + get_global_offset(0) / ITEMS)
 
 // Neighbouring work-items lie in Z order: any run of them reads few distinct local addresses.
 #define ITEM ((int)get_local_id(0))
@@ -68,13 +71,13 @@ static inline void dots(float4 *sums, const Rows walked, const int first, const 
     EACH_ROW sums[i] = 0.0f;
 #pragma unroll 1
     for (int feature = 0; feature < walked.features; feature += DEPTH) {
-        float4 next[8];
-        UNROLLED(int i = 0; i < 4; i++) {
+        float4 next[2 * LOADS];
+        UNROLLED(int i = 0; i < LOADS; i++) {
             next[i] = quad_of(walked, first + row, feature + lane + 8 * i);
-            next[i + 4] = quad_of(owned, own + row, feature + lane + 8 * i);
+            next[i + LOADS] = quad_of(owned, own + row, feature + lane + 8 * i);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        UNROLLED(int i = 0; i < 8; i++) {
+        UNROLLED(int i = 0; i < 2 * LOADS; i++) {
             __local float *to = slabs + (lane + 8 * i) * PITCH + row;
             to[0] = next[i].x;
             to[PITCH] = next[i].y;
@@ -91,14 +94,17 @@ static inline void mix_in(float4 *sums, const Rows walked, const int first, __lo
                           __local float *slabs) {
     const int row = ITEM / 16, lane = ITEM % 16 * 4;
     UNROLLED(int block = 0; block < FEATURE_BLOCKS; block++) {
-        float4 next[8];
-        EACH_ROW next[i] = quad_of(walked, first + row + 8 * i, block * BLOCK + lane);
-        barrier(CLK_LOCAL_MEM_FENCE);
-        EACH_ROW QUAD(slabs, row + 8 * i, lane) = next[i];
-        barrier(CLK_LOCAL_MEM_FENCE);
+        UNROLLED(int top = 0; top < BLOCK; top += 2 * DEPTH) {
+            float4 next[2 * LOADS];
+            UNROLLED(int i = 0; i < 2 * LOADS; i++)
+                next[i] = quad_of(walked, first + top + row + 8 * i, block * BLOCK + lane);
+            barrier(CLK_LOCAL_MEM_FENCE);
+            UNROLLED(int i = 0; i < 2 * LOADS; i++) QUAD(slabs, row + 8 * i, lane) = next[i];
+            barrier(CLK_LOCAL_MEM_FENCE);
 #pragma unroll 1
-        for (int step = 0; step < BLOCK; step += DEPTH)
-            accumulate(sums + 8 * block, slabs + step * PITCH, weights + step * PITCH);
+            for (int step = 0; step < 2 * DEPTH; step += DEPTH)
+                accumulate(sums + 8 * block, slabs + step * PITCH, weights + (top + step) * PITCH);
+        }
     }
 }
 
@@ -148,7 +154,7 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attend_forward(
     DECLARE_LOCAL_MEMORY;
     __local float4 across[8][16];
     // The last queries see the most keys, so they start first.
-    const uint blocks = (s.queries + BLOCK - 1) / BLOCK, group = get_group_id(0);
+    const uint blocks = (s.queries + BLOCK - 1) / BLOCK, group = GROUP_ID;
     const int matrix = group / blocks, own = (blocks - 1 - group % blocks) * BLOCK;
     const Rows queries = ROWS(query, query, s.queries), keys = ROWS(key, key, s.keys);
     const Rows values = ROWS(value, value, s.keys);
@@ -200,7 +206,7 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attend_backward
     SEEK(query); SEEK(key); SEEK(value); SEEK(mask); SEEK(grad); SEEK(of_key); SEEK(of_value);
     SEEK(logsumexp); SEEK(expected); SEEK(slopes);
     DECLARE_LOCAL_MEMORY;
-    const uint blocks = (s.keys + BLOCK - 1) / BLOCK, group = get_group_id(0);
+    const uint blocks = (s.keys + BLOCK - 1) / BLOCK, group = GROUP_ID;
     const int matrix = group / blocks, own = group % blocks * BLOCK;
     const Rows queries = ROWS(query, query, s.queries), grads = ROWS(grad, out, s.queries);
     const Rows keys = ROWS(key, key, s.keys), values = ROWS(value, value, s.keys);

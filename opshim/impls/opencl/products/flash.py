@@ -12,8 +12,8 @@ from opshim.impls.opencl.products.schedules import TRIANGLE_REACH
 from opshim.impls.opencl.runtime.api import Declined, limits, program
 
 _SHAPE = struct.Struct("28i")
-_BLOCK, _ITEMS, _LOCAL_BYTES = 64, 128, 37_000
-_MOST_FEATURES = 128  # more sums would not fit the registers
+_BLOCK, _ITEMS = 64, 128
+_LOCAL_BYTES = {32: 37_000, 16: 28_200}  # for each DEPTH
 _FEWEST_QUERIES = 16
 
 
@@ -22,12 +22,18 @@ def suits(call: Attention) -> bool:
     return (
         not device.is_cpu
         and device.max_group >= _ITEMS
-        and device.local_bytes >= _LOCAL_BYTES
+        and _depth() > 0
         and call.query.dtype is torch.float32
         and call.query.shape[2] >= _FEWEST_QUERIES
-        and call.query.shape[3] <= _MOST_FEATURES
+        and call.query.shape[3] <= device.family.attention_features
         and all(vector_width(x, 3) == 4 for x in (call.query, call.key, call.value))
     )
+
+
+def _depth() -> int:
+    device = limits()
+    fitting = (depth for depth, size in _LOCAL_BYTES.items() if size <= device.local_bytes)
+    return min(max(fitting, default=0), device.family.attention_depth)
 
 
 class Flash(Attention):
@@ -60,8 +66,13 @@ class Flash(Attention):
         sizes = (heads, queries, keys, features, self.causal, self._pitch, mask[3], *mask[:3])
         shape = _SHAPE.pack(*sizes, *strides, *[0] * (18 - len(strides)))
         built = program(
-            "products/flash.cl", FEATURE_BLOCKS=ceil_div(features, _BLOCK), REACH=TRIANGLE_REACH
+            "products/flash.cl",
+            FEATURE_BLOCKS=ceil_div(features, _BLOCK),
+            REACH=TRIANGLE_REACH,
+            DEPTH=_depth(),
+            BUILD_OPTIONS=limits().family.attention_options,
         )
         groups = samples * heads * ceil_div(owned.shape[2], _BLOCK)
         arguments = (*inputs, self.mask, *more, *dense, float(self.scale), shape)
-        built.launch(name, groups, _ITEMS, *arguments)
+        effort = 4 * _BLOCK * max(queries, keys) * max(features, _BLOCK)
+        built.launch(name, groups, _ITEMS, *arguments, effort=effort)

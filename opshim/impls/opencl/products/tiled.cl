@@ -36,6 +36,14 @@
 #endif
 #if B_WIDTH == 4
 #define B_READ(row, k) T_LOAD4(p.b, b_offset(&p, row, k))
+#elif SELECT_LOADS
+// AMD's compiler makes a branch of each guarded load, and then spills the sums around them.
+static inline T_C b_selected(const Problem *p, const BRow row, const Step k) {
+    const bool exists = b_exists(p, row, k);
+    const T_C value = T_LOAD(p->b, exists ? b_offset(p, row, k) : p->b_origin);
+    return exists ? value : (T_C)0;
+}
+#define B_READ(row, k) (T_C4)(b_selected(&p, row, k))
 #else
 #define B_READ(row, k) (T_C4)(b_value(&p, row, k))
 #endif
@@ -45,6 +53,13 @@
 #define FETCH(X, first)      \
     EACH(X) X##_next[s][r] = \
         X##_READ(X##_rows[r], step_at(&p, min(first, grid.k - BK) + STEP(X, s)));
+#elif SELECT_LOADS
+#define FETCH(X, first)                                                                     \
+    EACH(X) {                                                                               \
+        const int k = (first) + STEP(X, s);                                                 \
+        const T_C4 read = X##_READ(X##_rows[r], step_at(&p, min(k, grid.k - STEP_WIDTH(X)))); \
+        X##_next[s][r] = k < share.end ? read : (T_C4)((T_C)0);                              \
+    }
 #else
 #define FETCH(X, first)                                                                          \
     EACH(X) {                                                                                    \

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import math
 import os
 import time
@@ -20,25 +21,24 @@ from opshim.impls.opencl.products.contraction import (
     defines_for,
     prepare,
 )
-from opshim.impls.opencl.products.schedules import TILES, candidates, cost_of
-from opshim.impls.opencl.runtime.api import cache_directory, current, limits
+from opshim.impls.opencl.products.schedules import TILES, candidates, cost_of, thin
+from opshim.impls.opencl.runtime.api import cache_directory, current, limits, shrinking
 from opshim.impls.opencl.runtime.context import state
 from opshim.impls.opencl.runtime.platforms import Limits
 from opshim.impls.opencl.runtime.programs import read_sources
 
 T = TypeVar("T")
 
+_log = logging.getLogger(__name__)
 _FORMAT = 1
 _MAX_FILE = 1 << 22
 # A smaller product takes about as long as its launch, whatever the tile.
 _WORTH_TUNING = 1 << 26
 _TILES_TRIED = 3
 _SPLITS_TRIED = 3
-_PLAUSIBLE = 1.3  # times the best estimate
 # Below this many seconds, the clock shows the cost of launching and not that of the schedule.
 _MEASURABLE = 8e-5
-# Tuning may delay a run by this many seconds at once, and by this share of its time after that.
-_ALLOWANCE = 6.0
+# Tuning may delay a run by its family's allowance at once, and by this share of its time later.
 _REFILL = 0.1
 
 
@@ -48,12 +48,15 @@ class Choices:
     def __init__(self, device: Limits) -> None:
         files = ("matrix", "window", "contraction", "tiled", "flash")
         kernels = read_sources(*(f"products/{name}.cl" for name in files))
-        identity = repr((device.platform, device.name, device.driver, kernels, list(TILES)))
+        tiles = list(device.family.tiles)
+        identity = repr((device.platform, device.name, device.driver, kernels, tiles))
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         self.path = cache_directory() / f"tuning-{digest}.json"
         self.known = self._load()
         self.built: set[tuple[Any, ...]] = set()
-        self._allowance = _ALLOWANCE
+        #: The times so far, of comparisons that the allowance cut short.
+        self.unfinished: dict[str, dict[Schedule, float]] = {}
+        self._most = self._allowance = device.family.allowance
         self._refilled = time.monotonic()
 
     def _load(self) -> dict[str, Any]:
@@ -73,7 +76,7 @@ class Choices:
         """Charges time to the allowance, and says whether any is left."""
         now = time.monotonic()
         earned = (now - self._refilled) * _REFILL
-        self._allowance = min(self._allowance + earned, _ALLOWANCE) - seconds
+        self._allowance = min(self._allowance + earned, self._most) - seconds
         self._refilled = now
         return self._allowance > 0
 
@@ -116,14 +119,23 @@ def run(work: Contraction) -> None:
     if len(possible) > 1 and may_tune(work.multiplications):
         with unrecorded():
             best = _tuned(work, possible)
-    try:
-        prepare(work, best)()
-    except Declined:
-        # A driver may refuse a large tile, for want of registers.
-        for schedule in _shortlist(possible, len(TILES), 1):
-            with contextlib.suppress(Declined):
-                return prepare(work, schedule)()
-        raise
+    # A driver may refuse a large tile, for want of registers.
+    for schedule in _in_turn(best, possible):
+        try:
+            return prepare(work, schedule)()
+        except Declined as declined:
+            _log.debug("passing over %s: %s", schedule, declined)
+    return _run_thin(work)
+
+
+def _in_turn(best: Schedule, possible: Sequence[Schedule]) -> Iterator[Schedule]:
+    yield best
+    yield from (other for other in _shortlist(possible, len(TILES), 1) if other.tile != best.tile)
+
+
+@shrinking
+def _run_thin(work: Contraction) -> None:
+    prepare(work, thin(work.form, limits()))()
 
 
 def either(name: str, sizes: Sequence[int], first: Callable[[], T], second: Callable[[], T]) -> T:
@@ -137,8 +149,10 @@ def either(name: str, sizes: Sequence[int], first: Callable[[], T], second: Call
 def _first_wins(key: str, first: Callable[[], object], second: Callable[[], object]) -> bool:
     known = choices()
     if key not in known.known:
+        if not known.spend():
+            return True
         with unrecorded():
-            known.remember(key, not known.spend() or seconds_of(first) <= seconds_of(second))
+            known.remember(key, seconds_of(first) <= seconds_of(second))
     return known.known[key] is not False
 
 
@@ -159,27 +173,45 @@ def _tuned(work: Contraction, possible: Sequence[Schedule]) -> Schedule:
     for schedule in possible:
         if [*schedule.tile, schedule.splits] == saved:
             return schedule
-    times: dict[Schedule, float] = {}
-    bound = _PLAUSIBLE * cost_of(work.form, possible[0], limits())
+    if key in known.unfinished and not known.spend():
+        return _fastest(known.unfinished[key], possible)
+    times = known.unfinished.setdefault(key, {})
+    bound = limits().family.plausible * cost_of(work.form, possible[0], limits())
     plausible = [
         schedule for schedule in possible if cost_of(work.form, schedule, limits()) <= bound
     ]
-    for schedule in _shortlist(plausible, _TILES_TRIED, _SPLITS_TRIED):
+    if _compare(work, _shortlist(plausible, _TILES_TRIED, _SPLITS_TRIED), times):
+        best = _fastest(times, possible)
+        known.remember(key, [*best.tile, best.splits])
+        known.unfinished.pop(key, None)
+    return _fastest(times, possible)
+
+
+def _fastest(times: dict[Schedule, float], possible: Sequence[Schedule]) -> Schedule:
+    return min(times, key=times.__getitem__, default=possible[0])
+
+
+def _compare(work: Contraction, schedules: list[Schedule], times: dict[Schedule, float]) -> bool:
+    """Times those that `times` lacks, while the allowance lasts. True if that settles it."""
+    known = choices()
+    for schedule in schedules:
         program = (work.operands, *defines_for(work, schedule.tile).items())
         # Building is the slow part, so programs at hand are tried even when time has run out.
-        if times and program not in known.built and not known.spend():
+        if schedule in times or (times and program not in known.built and not known.spend()):
             continue
         start = time.monotonic()
-        with contextlib.suppress(Declined, torch.OutOfMemoryError):
-            times[schedule] = seconds_of(prepare(work, schedule))
+        try:
+            seconds = seconds_of(prepare(work, schedule))
             known.built.add(program)
-        if not known.spend(time.monotonic() - start) and times.get(schedule, 0) > 0.01:
+        except (Declined, torch.OutOfMemoryError) as error:
+            _log.debug("cannot time %s: %s", schedule, error)
+            seconds = math.inf
+        times[schedule] = seconds
+        if not known.spend(time.monotonic() - start) and 0.01 < seconds < math.inf:
             break
-        if times.get(schedule, 1) < _MEASURABLE:
-            break
-    best = min(times, key=times.__getitem__, default=possible[0])
-    known.remember(key, [*best.tile, best.splits])
-    return best
+        if seconds < _MEASURABLE:
+            return True
+    return set(schedules) <= set(times) and min(times.values()) < math.inf
 
 
 def _shortlist(possible: Sequence[Schedule], tiles: int, splits: int) -> list[Schedule]:
@@ -192,14 +224,14 @@ def _shortlist(possible: Sequence[Schedule], tiles: int, splits: int) -> list[Sc
 
 def seconds_of(enqueue: Callable[[], object]) -> float:
     """The least time that some launches take, repeated to keep the device busy."""
-    queue = current().queue
+    finish = current().wait
 
     def timed(repeats: int) -> float:
-        queue.finish()
+        finish()
         start = time.perf_counter()
         for _ in range(repeats):
             enqueue()
-        queue.finish()
+        finish()
         return (time.perf_counter() - start) / repeats
 
     timed(1)

@@ -10,7 +10,13 @@ from opshim.impls.opencl.runtime.dtypes import bits_dtype, scalar
 from opshim.impls.opencl.runtime.layout import empty_like
 from opshim.impls.opencl.runtime.memory import aligned, block_of, constant, empty, to_device, zeros
 from opshim.impls.opencl.runtime.platforms import Limits
-from opshim.impls.opencl.runtime.programs import Program, index_errors, program, source_program
+from opshim.impls.opencl.runtime.programs import (
+    Program,
+    index_errors,
+    program,
+    shrinking,
+    source_program,
+)
 from opshim.impls.opencl.runtime.registry import composite, kernel
 from opshim.impls.opencl.runtime.replay import forget_plans
 

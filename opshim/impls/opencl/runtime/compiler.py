@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -27,6 +28,11 @@ def cache_directory() -> Path:
     return cache_folder() / "opencl"
 
 
+def own_options(source: str) -> list[str]:
+    """The compiler options that a program asks for, by defining BUILD_OPTIONS."""
+    return " ".join(re.findall(r"(?m)^#define BUILD_OPTIONS (.*)$", source)).split()
+
+
 def build(runtime: Runtime, source: str) -> Any:
     import pyopencl as cl
 
@@ -35,6 +41,7 @@ def build(runtime: Runtime, source: str) -> Any:
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         # Otherwise 6 / 3 may fall just short of 2, and rounding it down gives 1.
         options += b" -cl-fp32-correctly-rounded-divide-sqrt"
+    options = b" ".join([options, *map(str.encode, own_options(source))])
 
     def built(*content: Any) -> Any:
         # The plain program type: pyopencl's wrapper adds a cache that takes lock files.

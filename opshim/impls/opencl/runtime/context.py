@@ -5,10 +5,12 @@ from __future__ import annotations
 import atexit
 import collections
 import ctypes
+import functools
 import os
 import threading
 import weakref
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from opshim._base.errors import DeviceError, KernelError, KernelIndexError
 from opshim.impls.opencl.runtime.platforms import FORKED, Limits
 from opshim.impls.opencl.runtime.pool import Block, Pool
 from opshim.impls.opencl.runtime.recording import Recording
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Some drivers start no work until the queue is flushed.
 _FLUSH_EVERY = 16
@@ -52,6 +56,7 @@ class _State(threading.local):
     interop: Runtime | None = None  # the runtime that serves another backend's op just now
     recording: Recording | None = None
     direct: Direct | None = None  # set while a call may replay a plan, and do nothing else
+    limits: Limits | None = None  # stands in for the device's while smaller work-groups are tried
 
     def __init__(self) -> None:
         #: Whether a kernel's error waits for this thread's next read from the device.
@@ -84,6 +89,20 @@ def no_replay() -> None:
         state.recording.replayable = False
 
 
+def _watched(method: F) -> F:
+    """For a method that calls the driver, and so may be the first to hear of a reset."""
+
+    @functools.wraps(method)
+    def call(runtime: Runtime, *args: Any) -> Any:
+        try:
+            return method(runtime, *args)
+        except runtime._cl.Error:
+            runtime._raise_if_reset()
+            raise
+
+    return cast("F", call)
+
+
 class Runtime:
     def __init__(
         self, device: Any, space: Space, context: Any = None, pool: Pool | None = None
@@ -93,12 +112,12 @@ class Runtime:
         self._cl = cl
         self.device = device
         self.space = space
-        self.limits = Limits.of(device)
+        self._limits = limits = Limits.of(device)
         self.context = context or cl.Context([device])
         self.queue = cl.CommandQueue(self.context, device)
         # Rounded-up buffers would hide small overruns from the simulator that looks for them.
         exact = self.limits.platform == "Oclgrind"
-        self.pool = pool or Pool(self._create, self.limits.memory_bytes, exact)
+        self.pool = pool or Pool(self._create, limits.memory_bytes, exact, limits.buffer_bytes)
         self.programs: dict[object, Any] = {}
         self._enqueue = cl.enqueue_nd_range_kernel
         self._lock = threading.RLock()  # a kernel object holds its arguments until it is queued
@@ -107,7 +126,7 @@ class Runtime:
         self._uploads: collections.deque[Any] = collections.deque(maxlen=64)
         self.error_flag = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, _ErrorRecord.SIZE)
         self.error_sources: list[str] = []
-        self.may_have_failed = False
+        self.may_have_failed = self._was_reset = False
         #: The main thread's error, if another thread has had to take it off the device.
         self._waiting: KernelError | None = None
         self._clear_error()
@@ -115,9 +134,33 @@ class Runtime:
         _runtimes.add(self)
         atexit.register(self._drain)
 
+    @property
+    def limits(self) -> Limits:
+        return state.limits or self._limits
+
+    @limits.setter
+    def limits(self, limits: Limits) -> None:
+        self._limits = limits
+
+    def _raise_if_reset(self) -> None:
+        """Drivers report a reset as a lack of resources, but after one nothing at all works."""
+        cl = self._cl
+        try:
+            self.queue.finish()
+            cl.enqueue_copy(self.queue, bytearray(1), self.error_flag)
+        except cl.Error as error:
+            if isinstance(error, cl.MemoryError):
+                return
+            self._was_reset = True
+            raise KernelError(
+                f"the OpenCL device {self.limits.name} was reset or has stopped, and its tensors "
+                "are lost: start the program again. Windows resets a GPU whose kernel runs for "
+                f"2 seconds, and a smaller batch makes kernels shorter ({error})"
+            ) from error
+
     def _drain(self) -> None:
         # Drivers crash if they are unloaded while they still compile or run a kernel.
-        if os.getpid() == self._process:
+        if os.getpid() == self._process and not self._was_reset:
             self.queue.finish()
 
     def _create(self, size: int) -> Any:
@@ -127,6 +170,7 @@ class Runtime:
             # Drivers allocate at first use. Make that now, while failure can still be handled.
             cl.enqueue_fill_buffer(self.queue, memory, b"\0", 0, 1)
         except cl.Error as error:
+            self._raise_if_reset()
             raise MemoryError(str(error)) from error
         return memory
 
@@ -144,26 +188,31 @@ class Runtime:
         local_size: tuple[int, ...],
         values: tuple[Any, ...],
         objects: tuple[Any, ...],
+        offset: tuple[int, ...] | None = None,
     ) -> None:
         """Queues a kernel. Its arguments alternate index and bytes, or index and buffer."""
         if not state.defers_errors and any(each is self.error_flag for each in objects):
-            return self._enqueue_checked(kernel, global_size, local_size, values, objects)
-        with self._lock:
-            # The public set_arg finds out that it was given bytes by catching C++ exceptions,
-            # which takes fifty times as long as these, the calls of pyopencl's own invoker.
-            kernel._set_arg_buf_multi(values)
-            kernel._set_arg_multi(objects)
-            try:
-                event = self._enqueue(self.queue, kernel, global_size, local_size)
-            except self._cl.MemoryError:
-                event = self._enqueue_again(kernel, global_size, local_size)
-            self.launches = count = self.launches + 1
-        if not count % _FLUSH_EVERY:
-            self.queue.flush()
-            if not count % _WAIT_EVERY:
-                earlier, self._milestone = self._milestone, event
-                if earlier is not None:
-                    earlier.wait()
+            return self._enqueue_checked(kernel, global_size, local_size, values, objects, offset)
+        try:  # as in `_watched`, whose extra call would slow every launch
+            with self._lock:
+                # The public set_arg finds out that it was given bytes by catching C++ exceptions,
+                # which takes fifty times as long as these, the calls of pyopencl's own invoker.
+                kernel._set_arg_buf_multi(values)
+                kernel._set_arg_multi(objects)
+                try:
+                    event = self._enqueue(self.queue, kernel, global_size, local_size, offset)
+                except self._cl.MemoryError:
+                    event = self._enqueue_again(kernel, global_size, local_size, offset)
+                self.launches = count = self.launches + 1
+            if not count % _FLUSH_EVERY:
+                self.queue.flush()
+                if not count % _WAIT_EVERY:
+                    earlier, self._milestone = self._milestone, event
+                    if earlier is not None:
+                        earlier.wait()
+        except self._cl.Error:
+            self._raise_if_reset()
+            raise
 
     def _enqueue_checked(self, *launch: Any) -> None:
         """Off the main thread, waits for a kernel that checks indices, and raises its error.
@@ -195,6 +244,7 @@ class Runtime:
         no_replay()
         self.write_constant(block, offset, source)
 
+    @_watched
     def write_constant(self, block: Block, offset: int, source: Tensor) -> None:
         host = _bytes_of(source)
         if len(host) > _SMALL_UPLOAD:
@@ -206,6 +256,7 @@ class Runtime:
                 )
             )
 
+    @_watched
     def read(self, block: Block, offset: int, target: Tensor) -> None:
         """Fills a dense CPU tensor from `offset` bytes into the block."""
         no_replay()
@@ -214,6 +265,7 @@ class Runtime:
             self._cl.enqueue_copy(self.queue, host, block.memory, src_offset=offset)
         self._raise_kernel_error()
 
+    @_watched
     def copy(self, target: Block, to: int, source: Block, start: int, nbytes: int) -> None:
         no_replay()
         if nbytes:
@@ -226,6 +278,11 @@ class Runtime:
                 dst_offset=to,
             )
 
+    @_watched
+    def wait(self) -> None:
+        self.queue.finish()
+
+    @_watched
     def finish(self) -> None:
         """Waits for all queued work, and raises the error of a kernel that met a bad index."""
         self.queue.finish()
@@ -247,6 +304,7 @@ class Runtime:
         if error is not None:
             raise error
 
+    @_watched
     def _take_error(self) -> KernelError | None:
         record = _ErrorRecord()
         self._cl.enqueue_copy(self.queue, memoryview(record).cast("B"), self.error_flag)

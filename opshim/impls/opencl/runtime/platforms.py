@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import shutil
+import sys
 from dataclasses import dataclass
 from typing import Any
 
+from opshim._base import processes
 from opshim._base.errors import DeviceError
+from opshim.impls.opencl.runtime.vendors import OTHER, Family, family_of
 
 FORKED = (
     "OpenCL cannot be used in a process that was forked after it had started. Keep a Dataset's "
@@ -17,6 +22,14 @@ NO_RUNTIME = (
     "no OpenCL device was found: install the GPU's driver, or `pip install opshim[pocl]` "
     "to run OpenCL on the CPU"
 )
+_TRIAL = """
+import pyopencl as cl
+context = cl.Context([cl.get_platforms()[int(sys.argv[1])].get_devices()[0]])
+queue = cl.CommandQueue(context)
+program = cl.Program(context, f"__kernel void k{sys.argv[2]}() {{}}").build()
+program.all_kernels()[0](queue, (1,), None)
+queue.finish()
+"""
 
 
 @dataclass(frozen=True)
@@ -32,14 +45,19 @@ class Limits:
     max_group: int
     group: int
     local_bytes: int
-    compute_units: int
+    compute_units: int  # cores, each with a local memory of its own
     memory_bytes: int
+    buffer_bytes: int
     argument_bytes: int
+    family: Family
 
     @classmethod
     def of(cls, device: Any) -> Limits:
         is_cpu = not is_gpu(device)
         max_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        names = device.platform.name.strip(), device.vendor.strip(), device.name.strip()
+        family = OTHER if is_cpu else family_of(*names, frozenset(device.extensions.split()))
+        memory = device.global_mem_size
         return cls(
             name=device.name.strip(),
             vendor=device.vendor.strip(),
@@ -50,9 +68,11 @@ class Limits:
             max_group=max_group,
             group=min(64 if is_cpu else 256, 1 << (max_group.bit_length() - 1)),
             local_bytes=device.local_mem_size,
-            compute_units=device.max_compute_units,
-            memory_bytes=device.global_mem_size,
+            compute_units=-(-device.max_compute_units // family.units_per_core),
+            memory_bytes=memory,
+            buffer_bytes=device.max_mem_alloc_size if family.limits_buffers else memory,
             argument_bytes=device.max_parameter_size,
+            family=family,
         )
 
 
@@ -75,7 +95,15 @@ def require_pyopencl() -> None:
 
 
 def devices() -> list[Any]:
-    """Every OpenCL device, in the order of `opencl:N`: discrete GPUs, other GPUs, the rest."""
+    """Every usable device, in the order of `opencl:N`: discrete GPUs, other GPUs, the rest."""
+    return [device for device in _listed() if not _is_too_old(device)]
+
+
+def _is_too_old(device: Any) -> bool:
+    return bool(re.match(r"OpenCL 1\.[01]\b", device.version))
+
+
+def _listed() -> list[Any]:
     try:
         import pyopencl as cl
     except (ImportError, OSError):
@@ -96,15 +124,34 @@ def devices() -> list[Any]:
 
 
 def _rank(device: Any) -> tuple[bool, bool, bool]:
-    # Windows lists each GPU again through Direct3D, which is slower than the vendor's driver.
-    layered = "OpenCLOn12" in device.platform.name
-    return not is_gpu(device), layered, bool(getattr(device, "host_unified_memory", False))
+    integrated = bool(getattr(device, "host_unified_memory", False))
+    return not is_gpu(device), _is_layered(device), integrated
+
+
+def _is_layered(device: Any) -> bool:
+    """Windows lists each GPU again through Direct3D, which is slower than the vendor's driver."""
+    return "OpenCLOn12" in device.platform.name
 
 
 def choose(index: int | None) -> Any:
-    """The device with this index; without one, PYOPENCL_CTX's, or else the first."""
+    """The device with this index; without one, PYOPENCL_CTX's, this rank's, or the first."""
+    device = _find(index)
+    if _is_too_old(device):
+        raise DeviceError(
+            f"the driver of {device.name.strip()} ({device.platform.name}) has only "
+            f"{device.version.strip()}, and opshim needs OpenCL 1.2: install the maker's driver, "
+            "or turn on Mesa's rusticl with RUSTICL_ENABLE"
+        )
+    if device.platform.name == "Portable Computing Language" and not is_gpu(device):
+        _require_linker(device.platform)
+    return device
+
+
+def _find(index: int | None) -> Any:
     found = devices()
     if not found:
+        if old := _listed():
+            return old[0]
         raise DeviceError(NO_RUNTIME if _first_process() == os.getpid() else FORKED)
     listing = ", ".join(f"opencl:{i} ({d.name.strip()})" for i, d in enumerate(found))
     if index is not None:
@@ -113,7 +160,8 @@ def choose(index: int | None) -> Any:
         return found[index]
     wanted = os.environ.get("PYOPENCL_CTX")
     if not wanted:
-        return found[0]
+        rank, gpus = os.environ.get("LOCAL_RANK", ""), _distinct_gpus(found)
+        return gpus[int(rank) % len(gpus)] if gpus and rank.isdecimal() else found[0]
     import pyopencl as cl
 
     try:
@@ -122,6 +170,30 @@ def choose(index: int | None) -> Any:
         raise DeviceError(
             f"PYOPENCL_CTX={wanted!r} names no device ({error}); this machine has {listing}"
         ) from error
+
+
+def _distinct_gpus(found: list[Any]) -> list[Any]:
+    """Each GPU once, though several drivers may list it: the first driver of a maker counts."""
+    gpus = list(filter(is_gpu, found))
+    gpus = [device for device in gpus if not _is_layered(device)] or gpus
+    drivers = {device.vendor_id: device.platform for device in reversed(gpus)}
+    return [device for device in gpus if device.platform == drivers[device.vendor_id]]
+
+
+@functools.cache
+def _require_linker(platform: Any) -> None:
+    """PoCL links each kernel with `ld`, and ends the process if it finds none."""
+    if sys.platform == "win32" or shutil.which("ld"):
+        return
+    import pyopencl as cl
+
+    # Some builds bring their own. The kernel gets a new name, so that no cache holds it.
+    number = cl.get_platforms().index(platform)
+    status, said = processes.run(_TRIAL, number, os.urandom(8).hex(), seconds=60)
+    if status:
+        raise DeviceError(
+            f"PoCL cannot link its kernels, because there is no `ld`: install binutils ({said})"
+        )
 
 
 def drivers() -> list[str]:

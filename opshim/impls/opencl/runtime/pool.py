@@ -53,7 +53,9 @@ class Block:
 class Pool:
     """Hands out buffers. `create(size)` makes one, or raises MemoryError if the device cannot."""
 
-    def __init__(self, create: Callable[[int], Any], limit: int, exact: bool = False) -> None:
+    def __init__(
+        self, create: Callable[[int], Any], limit: int, exact: bool = False, largest: int = 0
+    ) -> None:
         self._create = create
         self._exact = exact
         self._idle: dict[int, list[Buffer]] = {}
@@ -66,6 +68,7 @@ class Pool:
         #: Caches that hold blocks, by their id. They are cleared when the pool is emptied.
         self.caches: dict[int, dict[Any, Any]] = {}
         self.limit = limit
+        self.largest = largest or limit  # the most bytes in one buffer
         self._allocated = self.peak_allocated = 0
         self.reserved = self.peak_reserved = 0
 
@@ -74,7 +77,7 @@ class Pool:
         if self._exact:
             return max(nbytes, 1)
         step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 5, 0))
-        return max(-(-nbytes // step), 1) * step
+        return min(max(-(-nbytes // step), 1) * step, max(self.largest, nbytes))
 
     def take(self, size: int) -> Buffer:
         """A buffer of at least `size` bytes, which `size_for` has rounded."""
@@ -127,6 +130,12 @@ class Pool:
         return None
 
     def _grow(self, size: int) -> Buffer:
+        if self.largest < size <= self.limit:
+            raise torch.cuda.OutOfMemoryError(
+                f"a tensor of {_mib(size)} is past the OpenCL driver's limit of "
+                f"{_mib(self.largest)} for one buffer, however much memory is free: "
+                "use a smaller batch, or split the tensor"
+            )
         wanted = max(self._high_water, self.peak_allocated, self.allocated + size)
         self._release_down_to(2 * wanted + _SLACK - size)
         try:

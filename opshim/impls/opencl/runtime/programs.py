@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from string import Template
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from opshim._base.errors import Declined
+from opshim._base.errors import Declined, DeviceError
 from opshim.impls.opencl.runtime import compiler
 from opshim.impls.opencl.runtime.context import Runtime, current, state
 from opshim.impls.opencl.runtime.dtypes import macros, scalar
@@ -22,6 +25,20 @@ from opshim.impls.opencl.runtime.recording import Launch, Varying
 _PACKAGE = Path(__file__).parents[1]
 _INT = struct.Struct("i")
 _DIMS = struct.Struct(f"{MAX_RANK}i")
+
+# What a work-item of `each` is taken to cost at most, in multiplications.
+_ITEM_EFFORT = 256
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Refused(Declined):
+    """The device has too few work-items, registers or bytes of local memory for a kernel."""
+
+    def __init__(self, name: str, error: Exception, most_items: float = math.inf) -> None:
+        super().__init__(f"the device cannot run the OpenCL kernel {name}: {error}")
+        self.most_items = most_items
 
 
 class IndexErrors(NamedTuple):
@@ -37,6 +54,36 @@ class Whole(NamedTuple):
 def index_errors(source: str) -> IndexErrors:
     """The argument for a kernel's ERRORS parameter. `source` starts the error's message."""
     return IndexErrors(source)
+
+
+def shrinking(function: Callable[P, T]) -> Callable[P, T]:
+    """Runs a function again with a smaller `limits().group` while its kernel is refused.
+
+    It must be safe to repeat up to that launch. Of nested ones, the outermost is repeated.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if state.limits is not None:
+            return function(*args, **kwargs)
+        limits = current().limits
+        while True:
+            state.limits = limits
+            try:
+                return function(*args, **kwargs)
+            except Refused as refused:
+                if limits.group == 1:
+                    raise
+                group = _power_of_two(min(limits.group // 2, refused.most_items))
+                limits = dataclasses.replace(limits, group=group)
+            finally:
+                state.limits = None
+
+    return call
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << (max(int(most), 1).bit_length() - 1)
 
 
 def program(*files: str, **defines: Any) -> Program:
@@ -88,51 +135,74 @@ class Program:
         self._runtime = runtime
         self._program = compiler.build(runtime, source)
         self._kernels: dict[str, Any] = {}
+        self._most_items: dict[str, int] = {}
 
     def kernel(self, name: str) -> Any:
         """The pyopencl kernel object, which all launches share."""
         if name not in self._kernels:
             import pyopencl as cl
 
-            self._kernels[name] = cl.Kernel(self._program, name)
+            try:
+                kernel = cl.Kernel(self._program, name)
+            except cl.Error as error:
+                if error.code == cl.status_code.INVALID_KERNEL_NAME:
+                    raise
+                raise Refused(name, error) from error
+            most = cl.kernel_work_group_info.WORK_GROUP_SIZE
+            self._most_items[name] = kernel.get_work_group_info(most, self._runtime.device)
+            self._kernels[name] = kernel
         return self._kernels[name]
 
-    def each(self, name: str, count: int, *args: Any) -> None:
-        """Runs at least `count` work-items."""
-        group = self._runtime.limits.group
-        self.launch(name, -(-count // group), group, *args)
+    def most_items(self, name: str) -> int:
+        """The largest work-group for this kernel. One that needs many registers has a small one."""
+        self.kernel(name)
+        return self._most_items[name]
 
-    def launch(self, name: str, groups: int, items: int, *args: Any) -> None:
-        """Runs `groups` work-groups of `items` work-items."""
+    def each(self, name: str, count: int, *args: Any) -> None:
+        """Runs at least `count` work-items, which know only their global id."""
+        group = min(self._runtime.limits.group, _power_of_two(self.most_items(name)))
+        self.launch(name, -(-count // group), group, *args, effort=group * _ITEM_EFFORT)
+
+    def launch(self, name: str, groups: int, items: int, *args: Any, effort: int = 0) -> None:
+        """Runs `groups` work-groups of `items` work-items.
+
+        `effort` is what one of them costs, in multiplications. With it, a launch that might make
+        Windows reset the GPU is cut into pieces, so the kernel must heed the global offset.
+        """
         if not groups:
             return
-        runtime = self._runtime
-        size, local = (groups * items,), (items,)
+        runtime, limits = self._runtime, self._runtime.limits
         values, objects, blocks, varying, checks = _pack(runtime, args)
         buffers = [part for index, block in blocks for part in (index, block.memory)]
-        kernel = self.kernel(name)
-        try:
-            runtime.enqueue(kernel, size, local, values, (*objects, *buffers))
-        except Exception as error:
-            _raise_refusal(name, error)
-            raise
-        runtime.may_have_failed |= checks
-        if state.recording is not None:
-            serials = tuple((index, block.serial) for index, block in blocks)
-            state.recording.checks_indices |= checks
-            launch = Launch(kernel, size, local, values, objects, serials, tuple(varying))
-            state.recording.launches.append(launch)
+        kernel, step = self.kernel(name), groups
+        if effort and not limits.is_cpu:
+            step = max(limits.family.core_effort // effort, 1) * limits.compute_units
+        for first in range(0, groups, step):
+            size, local = (min(step, groups - first) * items,), (items,)
+            offset = (first * items,) if first else None
+            try:
+                runtime.enqueue(kernel, size, local, values, (*objects, *buffers), offset)
+            except Exception as error:
+                # Once a piece has run, no other kernel may start over.
+                if not first and _is_refusal(error):
+                    raise Refused(name, error, self.most_items(name)) from error
+                if not isinstance(error, DeviceError):
+                    error.args = (*error.args, f"in the OpenCL kernel {name}")
+                raise
+            runtime.may_have_failed |= checks
+            if state.recording is not None:
+                serials = tuple((index, block.serial) for index, block in blocks)
+                state.recording.checks_indices |= checks
+                launch = (kernel, size, local, offset, values, objects, serials, tuple(varying))
+                state.recording.launches.append(Launch(*launch))
 
 
-def _raise_refusal(name: str, error: Exception) -> None:
-    """Declines a launch that asks for more work-items or registers than the device has."""
+def _is_refusal(error: Exception) -> bool:
     import pyopencl as cl
 
     codes = cl.status_code
     refusals = (codes.INVALID_WORK_GROUP_SIZE, codes.INVALID_WORK_ITEM_SIZE, codes.OUT_OF_RESOURCES)
-    if isinstance(error, cl.Error) and error.code in refusals:
-        raise Declined(f"the device cannot run the OpenCL kernel {name}: {error}") from error
-    error.args = (*error.args, f"in the OpenCL kernel {name}")
+    return isinstance(error, cl.Error) and error.code in refusals
 
 
 def _pack(runtime: Runtime, args: tuple[Any, ...]) -> tuple[Any, ...]:

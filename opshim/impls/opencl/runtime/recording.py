@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     kernel: Any
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
+    offset: tuple[int, ...] | None
     values: tuple[Any, ...]
     objects: tuple[Any, ...]
     blocks: tuple[tuple[int, int], ...]  # argument index, and the block's serial number

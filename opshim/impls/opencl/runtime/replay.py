@@ -226,7 +226,7 @@ class Plan:
             self._steps.append(
                 (
                     [allocation(s) for s in used if first.get(s) == step],
-                    *launch[:4],
+                    *launch[:5],
                     launch.objects + sum(tables, ()),
                     [(i, slots[s]) for i, s in launch.blocks if s not in constants],
                     varying,
@@ -239,14 +239,14 @@ class Plan:
         blocks: list[Any] = [*given, *self._spare]
         for slot, size, nbytes in self._unwritten:
             blocks[slot] = Block(pool.take(size), nbytes, pool)
-        for taken, kernel, grid, group, values, objects, bound, varying, freed in self._steps:
+        for taken, kernel, grid, group, at, values, objects, bound, varying, freed in self._steps:
             for slot, size, nbytes in taken:
                 blocks[slot] = Block(pool.take(size), nbytes, pool)
             for index, slot in bound:
                 objects += (index, blocks[slot].memory)
             for index, position, start, end in varying:
                 values += (index, tensors[position].data[start:end])
-            runtime.enqueue(kernel, grid, group, values, objects)
+            runtime.enqueue(kernel, grid, group, values, objects, at)
             for slot in freed:
                 blocks[slot] = None
         if self._checks_indices:

@@ -1,0 +1,127 @@
+"""Builds the workloads' programs with AMD's and Intel's GPU compilers, and lists their spills.
+
+    python -m benchmarks.opencl.compile [--targets gfx1030 dg2] [--match "contract|attend"]
+
+No GPU is needed, and nothing is run. The programs are those that the cost model chooses first on
+each GPU. AMD's compiler is clang with ROCm's device libraries, and Intel's is ocloc. Results are
+cached by compiler, target and source. The exit status is 1 if a program fails or a loop spills.
+"""
+
+import argparse
+import hashlib
+import json
+import re
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.opencl import capture, compilers
+from benchmarks.opencl.compilers import CompileError, Usage
+from opshim._base.files import write_atomic
+from opshim.impls.opencl.runtime import vendors
+from opshim.impls.opencl.runtime.api import cache_directory
+
+_ANY = {"is_cpu": False, "group": 256, "max_group": 256, "local_bytes": 64 << 10}
+_AMD = _ANY | {"fp64": True, "argument_bytes": 1024}
+_INTEL = _ANY | {"fp64": False, "argument_bytes": 2048}
+TARGETS: dict[str, dict[str, Any]] = {
+    # RX 580, Radeon VII, RX 6800 XT and RX 7900 XTX
+    "gfx803": _AMD | {"family": vendors.GCN, "compute_units": 36, "local_bytes": 32 << 10},
+    "gfx906": _AMD | {"family": vendors.GCN, "compute_units": 60},
+    "gfx1030": _AMD | {"family": vendors.RDNA, "compute_units": 36},
+    "gfx1100": _AMD | {"family": vendors.RDNA, "compute_units": 48},
+    # Tiger Lake's Iris Xe, Arc A770 and Battlemage B580
+    "tgllp": _INTEL | {"family": vendors.XE, "compute_units": 6},
+    "dg2": _INTEL | {"family": vendors.ARC, "compute_units": 32},
+    "bmg": _INTEL | {"family": vendors.XE2, "compute_units": 20},
+}
+_MEMORY = {"memory_bytes": 8 << 30, "buffer_bytes": 4 << 30}
+_COLUMNS = ("target", "program", "kernel", "registers", "spilled bytes", "in loops", "", "build s")
+
+
+def label(source: str) -> str:
+    """What a product's or attention's program is, from its macros."""
+    macros = dict(re.findall(r"(?m)^#define (\w+) (\S+)$", source.partition("#line 1")[0]))
+    if "FEATURE_BLOCKS" in macros:
+        return f"attention {64 * int(macros['FEATURE_BLOCKS'])}"
+    if "BM" not in macros:
+        return ""
+    kind = "convolution" if "RANK" in macros else "product"
+    reads = (f"{'k' if macros[f'{x}_ALONG_K'] == '1' else 'r'}{macros[f'{x}_WIDTH']}" for x in "AB")
+    whole = " whole" if macros.get("WHOLE_SLABS") == "1" else ""
+    return f"{kind} {macros['BM']}x{macros['BN']}x{macros['BK']} {'/'.join(reads)}{whole}"
+
+
+def build(
+    command: Sequence[str], version: str, target: str, source: Path
+) -> tuple[list[Usage], float]:
+    key = hashlib.sha256(repr((version, target, source.name)).encode()).hexdigest()[:16]
+    saved = source.with_name(f"{key}.json")
+    if not saved.exists():
+        start = time.monotonic()
+        compiler = compilers.clang if target.startswith("gfx") else compilers.ocloc
+        usages = compiler(command, target, source)
+        write_atomic(saved, json.dumps([usages, time.monotonic() - start]))
+    rows, seconds = json.loads(saved.read_bytes())
+    return [Usage(*row) for row in rows], seconds
+
+
+def tabulate(target: str, args: argparse.Namespace) -> int:
+    """Prints the target's rows, and returns how many are bad."""
+    command = args.clang if target.startswith("gfx") else args.ocloc
+    version = "" if args.list else compilers.output_of([*command, "--version"])
+    launched: dict[str, set[str]] = {}
+    for name in args.workloads:
+        for launch in capture.of_workload(name, args.cache, **TARGETS[target], **_MEMORY):
+            launched.setdefault(launch.file, set()).add(launch.kernel)
+    bad = 0
+    for file, kernels in launched.items():
+        source = args.cache / file
+        title = f"{label(source.read_text(encoding='utf-8'))} {source.stem[:6]}".strip()
+        kernels = {kernel for kernel in kernels if re.search(args.match, f"{title} {kernel}")}
+        if kernels and args.list:
+            _row(target, title, ", ".join(sorted(kernels)))
+        elif kernels:
+            try:
+                usages, seconds = build(command, version, target, source)
+            except CompileError as error:
+                print(f"{source} does not build for {target}:\n{error}", file=sys.stderr)
+                bad += 1
+                continue
+            for usage in (usage for usage in usages if usage.kernel in kernels):
+                _row(target, title, *("" if x is None else x for x in usage), f"{seconds:.1f}")
+                bad += usage.spills_in_a_loop
+    return bad
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--targets", nargs="+", choices=TARGETS, default=TARGETS)
+    add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    add("--match", type=re.compile, default="", metavar="REGEX", help="on `program kernel`")
+    add("--list", action="store_true", help="name the programs, and build none")
+    add("--clang", type=shlex.split, default="clang", metavar="COMMAND")
+    add("--ocloc", type=shlex.split, default="ocloc", metavar="COMMAND")
+    add("--cache", type=Path, default=cache_directory() / "offline", metavar="FOLDER")
+    args = parser.parse_args()
+    _row(*_COLUMNS)
+    _row(*["---"] * len(_COLUMNS))
+    try:
+        bad = sum(tabulate(target, args) for target in args.targets)
+    except CompileError as error:
+        parser.error(f"a compiler does not run; name it with --clang or --ocloc ({error})")
+    print(f"\nKernels that fail to build or spill in a loop: {bad}")
+    return int(bad > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

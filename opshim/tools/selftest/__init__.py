@@ -1,0 +1,1 @@
+"""`opshim selftest`: whether the OpenCL device gives right results on this GPU, and how fast."""
