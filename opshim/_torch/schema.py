@@ -1,6 +1,6 @@
 """What an op's schema says about its arguments, read once for each op."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -126,3 +126,12 @@ def switch_names(op: Op) -> frozenset[str]:
         if kind.kind() in _SWITCH_KINDS:
             names.add(argument.name)
     return frozenset(names)
+
+
+def call_with(op: Op, given: dict[str, Any], function: Callable[..., Any] | None = None) -> Any:
+    """Call `op`, or a function with its signature, with the arguments that `bind` gave."""
+    arguments = describe(op).arguments
+    return (function or op)(
+        *(given[a.name] for a in arguments if not a.keyword_only),
+        **{a.name: given[a.name] for a in arguments if a.keyword_only},
+    )

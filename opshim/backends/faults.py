@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 from warnings import warn
@@ -19,6 +20,7 @@ from opshim.backends.rules import (
     ANY_OUT,
     ANY_TENSOR,
     ANY_WRITTEN,
+    NAN_REPAIR,
     Condition,
     Fault,
     Slow,
@@ -31,7 +33,9 @@ Matcher = Callable[[Args, Kwargs], bool]
 Rule = TypeVar("Rule", Fault, Slow)
 # Kernels have limits on rank from here up.
 _DEEP = 5
-_OPERANDS = ("other", "exponent")
+_OPERANDS = ("other", "exponent", "min", "max")
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_LOOKING = "looking for NaN"
 _Reader = Callable[[Args, Kwargs], Any]
 _TensorTest = Callable[[Tensor, Args, Kwargs], bool]
 
@@ -86,7 +90,10 @@ def matches(fault: Fault, op: Op, args: Args, kwargs: Kwargs) -> bool:
 @lru_cache(maxsize=4096)
 def matcher(fault: Fault | Slow, op: Op) -> Matcher:
     """`matches` for one fault and op, with the look-ups done beforehand: keep it on a hot path."""
-    tests = [_condition_test(condition, op) for condition in fault.when]
+    when = fault.when
+    if isinstance(fault, Fault) and fault.repair == NAN_REPAIR:
+        when = tuple(replace(c, nan=None, dtype=c.dtype or _FLOATS) if c.nan else c for c in when)
+    tests = [_condition_test(condition, op) for condition in when]
     if isinstance(fault, Fault) and fault.inference_mode is not None:
         tests.insert(0, lambda *_: torch.is_inference_mode_enabled() == fault.inference_mode)
     if isinstance(fault, Fault) and fault.repair:
@@ -274,6 +281,8 @@ def _tensor_tests(condition: Condition, op: Op) -> list[_TensorTest]:
     if condition.holds:
         read = _subjects(condition.holds, op)[0]
         tests.append(lambda tensor, args, kwargs: _holds(tensor, read(args, kwargs)))
+    if condition.nan is not None:
+        tests.append(lambda tensor, *_: _holds_nan(tensor) == condition.nan)
     return tests
 
 
@@ -358,3 +367,10 @@ def _unlike(attribute: str, other: _Reader) -> _TensorTest:
 def _holds(tensor: Tensor, value: Any) -> bool:
     # Counted on the device in float32, which every backend can sum, so one number crosses over.
     return value is not None and tensor.eq(value).float().sum().item() > 0
+
+
+def _holds_nan(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel() or _repair.name == _LOOKING:
+        return False
+    with repairing(_LOOKING):  # These ops may have such a rule too.
+        return tensor.isnan().float().sum().item() > 0

@@ -27,6 +27,9 @@ GROUPS = {
     ANY_WRITTEN: "a written tensor",
 }
 
+#: The repair that puts a lost NaN back. It is cheaper than to wait and see whether there is one.
+NAN_REPAIR = "NaN"
+
 OpName = Annotated[
     str,
     Meta(
@@ -137,6 +140,7 @@ class Condition:
     below: _Number = _test("is below {}")
     promotes: _Argument = _test("promotes the dtype of {}")
     number: bool | None = _test("is a number", "is a tensor on the device")
+    nan: bool | None = _test("holds a NaN", "holds no NaN")
 
     def __str__(self) -> str:
         given = _set_fields(self)

@@ -131,7 +131,11 @@ def labelled(label: str, value: Any) -> list[tuple[str, Any]]:
 def cases_of(name: str, dtype_name: str, plan: Plan) -> Iterator[Case]:
     entry, dtype = database()[name], samples.dtype_named(dtype_name)
     grad = "grad" in plan.forms and samples.differentiable(entry, dtype)
-    for sample in samples.samples_of(entry, dtype, plan, variations.of):
+
+    def vary(given: list[Sample]) -> list[Sample]:
+        return [*variations.of(given), *(variations.with_nan(entry, given) if plan.nan else ())]
+
+    for sample in samples.samples_of(entry, dtype, plan, vary):
         possible = {
             "value": True,
             "grad": grad,

@@ -43,6 +43,8 @@ class Plan:
     seed: int = 0
     #: Add samples with mixed dtypes and with many dimensions.
     varied: bool = False
+    #: With those, add samples that hold NaN.
+    nan: bool = False
 
 
 @dataclass
@@ -146,6 +148,7 @@ class ProbePlan(Plan):
     worker: ClassVar[str] = "opshim.conformance.probe.worker"
 
     varied: bool = True
+    nan: bool = True
     #: Modules that bring the backend, if opshim does not know it by name.
     imports: list[str] = field(default_factory=list)
     #: Rules for the calls that have ended a worker, which later workers leave to the CPU.

@@ -1,25 +1,34 @@
-"""Samples of the kinds that OpInfo lacks: with mixed dtypes, negative dims and high ranks.
+"""Samples of the kinds that OpInfo lacks: mixed dtypes, numbers, negative dims, high ranks and NaN.
 
 They are made blindly, and the CPU decides which of them are valid.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opshim._torch.opinfo import Entry
 from opshim.conformance.samples import Sample
 
 _OTHER_DTYPES = (torch.bool, torch.int64, torch.float16)
 _RANKS = (5, 6, 8)
 # Fewer elements can agree by luck, and more would be too many once dimensions are added.
 _SIZES = range(4, 700)
+# Elsewhere, as in linalg and grid_sample, a NaN can crash the CPU's kernel or has no one answer.
+_CLASSES_FOR_NAN = ("UnaryUfuncInfo", "BinaryUfuncInfo", "ReductionOpInfo")
+_NAMES_FOR_NAN = (
+    *("clamp", "max*", "min*", "aminmax", "cum*", "sort", "topk", "*softmax", "logsumexp"),
+    *("logaddexp2", "lerp", "addc*", "nn.functional.*_pool?d", "nn.functional.*_loss"),
+    *("nn.functional.*lu", "nn.functional.hard*"),
+)
 
 
 def of(samples: list[Sample]) -> list[Sample]:
-    return [*mixed(samples), *from_the_end(samples), *deep(samples)]
+    return [*mixed(samples), *with_scalars(samples), *from_the_end(samples), *deep(samples)]
 
 
 def _positions(sample: Sample) -> list[int]:
@@ -41,6 +50,43 @@ def mixed(samples: list[Sample]) -> Iterator[Sample]:
                     other = x > x.median() if dtype is torch.bool else x.to(dtype)
                     yield _with(sample, {position: other})
             return
+
+
+def with_scalars(samples: list[Sample]) -> Iterator[Sample]:
+    """One sample of several operands, with numbers and 0-d tensors of other dtypes among them."""
+    for sample in samples:
+        first, *others = _positions(sample) or [1]
+        if first == 0 and 1 in others and sample.args[0].numel() in _SIZES:
+            x, scalar = sample.args[0].detach(), torch.tensor(2.5)
+            pairs = (
+                *((x > x.median(), 2), (x.long(), 1.5), (x.long(), scalar.half())),
+                *((x.half(), scalar), (scalar.half(), scalar), (scalar.long(), x)),
+            )
+            for one, other in pairs:
+                yield _with(sample, {0: one} | dict.fromkeys(others, other))
+            return
+
+
+def with_nan(entry: Entry, samples: list[Sample]) -> Iterator[Sample]:
+    """The first and the last sample of a fair size, as they are and with NaN in each operand.
+
+    A kernel that is right on the one and wrong on the other has only NaN to be blamed for.
+    """
+    is_named = any(fnmatchcase(entry.name, name) for name in _NAMES_FOR_NAN)
+    if not is_named and type(entry).__name__ not in _CLASSES_FOR_NAN:
+        return
+    usable = [s for s in samples if _positions(s)[:1] == [0] and s.args[0].numel() in _SIZES]
+    for sample in usable[:1] + usable[1:][-1:]:
+        yield sample
+        yield _with(sample, {i: _spoiled(sample.args[i], i) for i in _positions(sample)})
+
+
+def _spoiled(x: Tensor, position: int) -> Tensor:
+    """NaN first, last and between, since a maximum may drop it from only one side."""
+    spoiled, count = x.detach().contiguous().clone(), x.numel()
+    places = [0, count // 2, count - 1] if position == 0 else [position] * (position < count)
+    spoiled.view(-1)[places] = float("nan")
+    return spoiled.requires_grad_(x.requires_grad)
 
 
 def from_the_end(samples: list[Sample]) -> Iterator[Sample]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined, InputError
-from opshim._torch.arguments import with_tensors_for_numbers, written_tensors
+from opshim._torch.arguments import map_tensors, with_tensors_for_numbers, written_tensors
 from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.modes import without_autograd_or_autocast, without_modes
 from opshim._torch.ops import Op, lookup, overloads, qualified, require_op, watch_new_ops
@@ -19,6 +19,7 @@ from opshim._torch.schema import describe
 from opshim.backends import live
 from opshim.backends.faults import matches, rules_for
 from opshim.backends.profile import Fault, Profile, load_profile
+from opshim.backends.rules import NAN_REPAIR
 from opshim.devices import skeleton
 from opshim.devices.tensors import Tensors, block_of
 from opshim.impls.host import cpu_kernels, differentiable
@@ -138,9 +139,18 @@ def _faulty(op: Op, faults: list[Fault], kernel: Kernel, /, *args: Any, **kwargs
     """A kernel that raises on its known faults, even those that really abort or give wrong data."""
     for fault in faults:
         # A kernel that is as good as missing falls back to the CPU, and so is right.
-        if fault.status != "missing" and matches(fault, op, args, kwargs):
+        is_met = fault.status != "missing" and matches(fault, op, args, kwargs)
+        if is_met and _meets_its_nan(fault, op, args, kwargs):
             raise RuntimeError(f"{op.name()} (emulated fault, {fault.status}): {fault.reason}")
     return kernel(*args, **kwargs)
+
+
+def _meets_its_nan(fault: Fault, op: Op, args: Any, kwargs: Any) -> bool:
+    """A rule that repairs NaN covers every call that might hold one, but only those go wrong."""
+    if fault.repair != NAN_REPAIR:
+        return True
+    of_nan = replace(fault, repair="", when=tuple(each for each in fault.when if each.nan))
+    return matches(of_nan, op, *map_tensors(_alias, (args, kwargs)))
 
 
 def _autograd_kernel(op: Op, /, *args: Any, **kwargs: Any) -> Any:

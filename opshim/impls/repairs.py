@@ -4,13 +4,36 @@ Each is for the rules that name it as their `repair`. Any other rule still keeps
 """
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opshim._base.errors import Declined
+from opshim._torch.arguments import map_tensors
+from opshim._torch.ops import Op
+from opshim._torch.schema import call_with, describe
 from opshim.backends.faults import repairing
-from opshim.impls.decompositions.common import INF, aten, floating, need, pick, pointwise
+from opshim.backends.rules import NAN_REPAIR
+from opshim.impls.decompositions.common import (
+    INF,
+    NAN,
+    aten,
+    floating,
+    need,
+    pick,
+    pointwise,
+    reduced_dims,
+)
+
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
+# Older releases of torch do not tag these as pointwise.
+_ACTIVATIONS = (
+    *("hardtanh", "hardsigmoid", "hardswish", "hardshrink", "softshrink", "threshold"),
+    *("leaky_relu", "elu", "celu", "softplus", "gelu", "mish"),
+)
+_BESIDE_A_NAN = (0.0, 1.0, -1.0, 0.5, INF, -INF, NAN)
 
 
 @pointwise(2)
@@ -36,3 +59,84 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "aten::pow.Tensor_Tensor": _pow,
     "aten::max_pool2d_with_indices": _max_pool2d,
 }
+
+
+def keeping_nan(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which computes `op` by a kernel that loses NaN, and then the CPU's answer there.
+
+    It never waits for the device.
+    """
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        restore = nan_restorer(op, describe(op).bind(args, kwargs))
+        with repairing(NAN_REPAIR):
+            return restore(function(*args, **kwargs))
+
+    return run
+
+
+def nan_restorer(op: Op, given: dict[str, Any]) -> Callable[[Any], Any]:
+    """What corrects the result of this call. Declines if it takes more than the NaNs' places."""
+    name = op.name().removeprefix("aten::").partition(".")[0]
+    if name in _EXTREMES and "other" not in given:
+        return partial(_restore_extremes, given)
+    if name in ("_softmax", "_log_softmax"):
+        return partial(_restore_extremes, given | {"keepdim": True})  # It spoils the whole line.
+    need(torch.Tag.pointwise in op.tags or name in _ACTIVATIONS, "a pointwise op or an extreme")
+    outline = tuple((key, _outline(value)) for key, value in given.items())
+    answers = _answers_to_nan(op, outline)
+    need(answers is not None, "one answer to a NaN, whatever the other operands")
+    return partial(_restore_elements, [(given[key], answer) for key, answer in answers or ()])
+
+
+def _outline(value: Any) -> Any:
+    return (Tensor, value.dtype) if isinstance(value, Tensor) else (type(value), value)
+
+
+@lru_cache(maxsize=1024)
+def _answers_to_nan(op: Op, outline: tuple[Any, ...]) -> list[tuple[str, Any]] | None:
+    """What the CPU gives for a NaN in each operand: for most ops NaN, but for `sign` 0."""
+    dtypes = {key: value for key, (kind, value) in outline if kind is Tensor}
+    given = {key: value for key, (_, value) in outline}
+    answers = []
+    for key in (key for key, dtype in dtypes.items() if dtype.is_floating_point):
+        tried = [
+            (NAN,) if other == key else _BESIDE_A_NAN if dtype.is_floating_point else (1.0, 0.0)
+            for other, dtype in dtypes.items()
+        ]
+        grids = torch.meshgrid([torch.tensor(each, device="cpu") for each in tried], indexing="ij")
+        operands = {name: grid.to(dtypes[name]) for name, grid in zip(dtypes, grids, strict=True)}
+        try:
+            result = call_with(op, given | operands)
+        except (RuntimeError, TypeError) as error:
+            raise Declined(f"the CPU refuses such arguments: {error}") from None
+        if not isinstance(result, Tensor) or result.is_complex():
+            return None
+        if not (result.isnan().all() or (result == result.flatten()[0]).all()):
+            return None
+        answers.append((key, result.flatten()[0].item()))
+    return answers
+
+
+def _restore_elements(answers: list[tuple[Tensor, Any]], result: Tensor) -> Tensor:
+    for operand, answer in answers if result.numel() else ():
+        if operand.is_cpu and not result.is_cpu:  # A number.
+            result = result.fill_(answer) if operand.isnan() else result
+        else:
+            is_itself = answer != answer and operand.dtype is result.dtype
+            result = pick(operand.isnan(), operand if is_itself else answer, result)
+    return result
+
+
+def _restore_extremes(given: dict[str, Any], result: Any) -> Any:
+    """A line that holds a NaN has that for its greatest and least value, and at its first place."""
+    x, dim, keepdim = given["self"], given.get("dim"), bool(given.get("keepdim"))
+    if not x.is_floating_point() or not x.numel():
+        return result
+    flags = x.isnan().to(x.dtype)
+    spoiled = flags.amax(reduced_dims(dim, x.dim()) if x.dim() else [], keepdim) > 0
+
+    def restore(part: Tensor) -> Tensor:
+        return pick(spoiled, NAN if part.is_floating_point() else flags.argmax(dim, keepdim), part)
+
+    return map_tensors(restore, result)

@@ -19,7 +19,7 @@ from opshim._torch.arguments import (
     with_tensors_for_numbers,
 )
 from opshim._torch.ops import Op
-from opshim._torch.schema import describe
+from opshim._torch.schema import call_with, describe
 from opshim.impls import repairs, variants
 from opshim.impls.decompositions.common import need, reduced_dims
 from opshim.impls.host import cpu_kernels
@@ -40,7 +40,7 @@ _OF_EVERY_ELEMENT = frozenset(f"aten::{name}" for name in ("max", "min", "prod",
 
 
 @cache
-def find(op: Op) -> list[Function]:
+def find(op: Op, loses_nan: bool = False) -> list[Function]:
     """The functions to try for `op`, in order. Each has its signature, and may decline."""
     functional = variants.functional_of(op) or op
     schema = describe(functional)
@@ -58,19 +58,14 @@ def find(op: Op) -> list[Function]:
     found: list[Function] = [partial(_bound, way, functional) for way in ways]
     if repair := repairs.BY_NAME.get(functional.name()):
         found.append(repair)
+    if loses_nan:
+        # Each way ends in the same kernel, so each needs the repair.
+        found = [repairs.keeping_nan(functional, each) for each in (functional, *found)]
     return found if functional is op else [variants.adapt(op, function) for function in found]
 
 
 def _bound(way: Function, op: Op, /, *args: Any, **kwargs: Any) -> Any:
     return way(op, describe(op).bind(with_tensors_for_numbers(op, args, everywhere=True), kwargs))
-
-
-def _call(op: Op, given: dict[str, Any], function: Function | None = None) -> Any:
-    arguments = describe(op).arguments
-    return (function or op)(
-        *(given[a.name] for a in arguments if not a.keyword_only),
-        **{a.name: given[a.name] for a in arguments if a.keyword_only},
-    )
 
 
 def _simpler(op: Op, given: dict[str, Any], changes: dict[str, Any]) -> Any:
@@ -82,7 +77,7 @@ def _simpler(op: Op, given: dict[str, Any], changes: dict[str, Any]) -> Any:
 
     changed = given | changes
     need(kinds(changed) != kinds(given) or changed.get("dim") != given.get("dim"), "a simpler call")
-    return _call(op, changed)
+    return call_with(op, changed)
 
 
 def _without_data(op: Op, given: dict[str, Any]) -> Any:
@@ -95,7 +90,7 @@ def _without_data(op: Op, given: dict[str, Any]) -> Any:
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
 
     hosts = map_tensors(lambda tensor: tensor if tensor.is_cpu else blank(tensor), given)
-    result = _call(op, hosts, cpu_kernels.find(op))
+    result = call_with(op, hosts, cpu_kernels.find(op))
     need(all(empty) or not any(map(Tensor.numel, tensors_in([result]))), "no result with values")
     return map_tensors(lambda host: host.to(device), result)
 
@@ -104,7 +99,7 @@ def _pointwise(op: Op, given: dict[str, Any], flat: bool) -> Any:
     """With operands of one dtype, and if `flat`, as vectors of float32 or int64."""
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     operands = [value for name, value in given.items() if name in tensors and name not in _MASKS]
-    model = _call(op, given, lambda *args, **kwargs: variants.rehearse(op, args, kwargs))
+    model = call_with(op, given, lambda *args, **kwargs: variants.rehearse(op, args, kwargs))
     need(isinstance(model, Tensor) and operands, "one result")
     dtype = model.dtype
     if dtype is torch.bool:

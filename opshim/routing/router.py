@@ -200,9 +200,9 @@ class Router:
 
     def _plan(self, op: Op, forced: str | None) -> Plan:
         allowed = {"native", *([forced] if forced else self.options.routes)}
-        plan = []
+        plan, repairs = [], frozenset(fault.repair for fault, _ in self.rules.get(op, ()))
         for route in ROUTES:
-            request = Request(op, self.backend, route.name == forced, self.fault_for)
+            request = Request(op, self.backend, route.name == forced, self.fault_for, repairs)
             found = list(route.candidates(request)) if route.name in allowed else []
             if not found:
                 why = route.absent if route.name in allowed else NOT_ALLOWED

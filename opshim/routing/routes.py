@@ -11,6 +11,7 @@ from opshim._torch.schema import describe
 from opshim.backends.live import FOUNDATIONS, Backend
 from opshim.backends.profile import Profile
 from opshim.backends.registry import spec_of
+from opshim.backends.rules import NAN_REPAIR
 from opshim.impls import custom, decompositions, opencl, simplifying, structural, variants
 from opshim.impls.decompositions.predict import stays_on_device
 from opshim.impls.host import roundtrip
@@ -27,6 +28,8 @@ class Request(NamedTuple):
     forced: bool
     #: Given an op, arguments and keywords, the known fault that the call would meet.
     fault_for: Callable[[Op, Args, Kwargs], object]
+    #: The repairs that the op's rules name.
+    repairs: frozenset[str] = frozenset()
 
 
 class Candidate(NamedTuple):
@@ -133,13 +136,13 @@ class DecompositionRoute(Route):
         if rebuilt := structural.find(request.op):
             yield Candidate(rebuilt)
             return  # Torch's other forms of a view or a copy all lead back to it.
-        functions = self._functions(request.op, request.backend)
+        functions = self._functions(request.op, request.backend, NAN_REPAIR in request.repairs)
         yield from (Candidate(function, needs_trial=True) for function in functions)
         if request.forced:
             # The user asked for it, so its leaves may take whichever routes are allowed.
             yield from (Candidate(function, leaves=True) for function in functions)
 
-    def _functions(self, op: Op, backend: Backend) -> list[Kernel]:
+    def _functions(self, op: Op, backend: Backend, loses_nan: bool) -> list[Kernel]:
         found = list(decompositions.find(op))
         functional = variants.functional_of(op)
         if functional is not None and backend.kernel_of(functional) is not op:
@@ -149,7 +152,7 @@ class DecompositionRoute(Route):
         if not backend.is_missing(op) and (composite := composite_kernel(op)):
             found.append(composite)
         if backend.native_route == "native" and not backend.is_missing(backend.kernel_of(op)):
-            found = [*simplifying.find(op), *found]
+            found = [*simplifying.find(op, loses_nan), *found]
         return found
 
     def differentiable(self, op: Op, on_host: Kernel) -> Kernel | None:

@@ -194,7 +194,7 @@ def test_a_wrong_kernel_on_the_autograd_key(device, plant, name, fault, reason, 
             return y.cpu(), model(x.to(device)).cpu(), [p.grad.cpu() for p in model.parameters()]
 
     expected = run("cpu")
-    with verified() as session:
+    with verified(faults=False) as session:
         torch.testing.assert_close(run(device), expected)
     assert set(wrong(session)) == {name}
     row = next(r for r in rows(session.report, status="wrong") if "backward" in r.reproduction)
@@ -215,7 +215,7 @@ class NoBackward(HalfGradient):
 def test_a_backward_that_raises_on_the_autograd_key_needs_no_verify(device, plant):
     plant("aten::relu", NoBackward.apply, "AutogradPrivateUse1", raw=True)
     x = torch.tensor([-1.0, 2.0]).to(device).requires_grad_()
-    with opshim.patch(report=False) as session:
+    with opshim.patch(report=False, faults=False) as session:
         x.relu().sum().backward()
     assert x.grad.cpu().tolist() == [0, 1]
     (row,) = rows(session.report, op="aten::relu")
@@ -285,7 +285,7 @@ def test_other_right_answers_raise_no_alarm(device, plant):
     plant("aten::_linalg_eigh", flipped_eigenvectors, raw=True)
     plant("aten::sum", summed_in_float32_chunks)
     x, long = torch.randn(5, 5), torch.randn(100_000)
-    with verified() as session:
+    with verified(faults=False) as session:
         assert torch.ones(2, 3).to(device).argmax(1).tolist() == [2, 2]
         torch.linalg.eigh((x + x.T).to(device))
         (long - long.mean()).to(device).sum()

@@ -29,6 +29,8 @@ CASES = {
     "0-d mean of a dim": lambda d: after_zeroing_the_result(on(d, 3.0), lambda x: x.mean(0)),
     "bool plus a number": lambda d: on(d, [True, False]) + 1,
     "bool plus floats": lambda d: on(d, [True, False]) + on(d, [0.5, -2]),
+    "addcmul": lambda d: torch.addcmul(on(d, [True, False]), on(d, [0.5, -2]), on(d, [3.0, 4])),
+    "addcdiv": lambda d: torch.addcdiv(on(d, [True, False]), on(d, [0.5, -2]), on(d, [3.0, 4])),
     "clamp above": lambda d: on(d, [0, 3]).clamp(max=1.5),
     "clamp below": lambda d: on(d, [0, 3]).clamp(0.5, 2),
     "clamp_min": lambda d: on(d, [0, 3], BYTE).clamp_min(1.5),

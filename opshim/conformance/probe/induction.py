@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from opshim.backends.rules import Condition, Fault, exact_name
+from opshim.backends.rules import ANY_INPUT, Condition, Fault, exact_name
 
 Traits = frozenset[Condition]
 ENDS_THE_PROCESS = "it ends the process"
@@ -16,7 +16,9 @@ ENDS_THE_PROCESS = "it ends the process"
 _SUSPECTS = (
     *("empty", "min_rank", "dtype", "contiguous", "given"),
     *("shape_unlike", "dtype_unlike", "promotes", "below", "number", "value", "rank"),
+    "nan",
 )
+_NAN = Condition(ANY_INPUT, nan=True)
 _LISTS = ("dtype", "rank", "value")
 
 
@@ -32,14 +34,16 @@ class Trial:
     status: str = "native"
     reason: str = ""
     aborts: bool = False
+    #: The repair that would put back a NaN that it lost.
+    repair: str = ""
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Trial:
         """Reads what a worker sends, in which a trait is `[argument, test, value]`."""
         traits = frozenset(_condition(*trait) for trait in data["traits"])
         status, reason = data.get("status", "native"), data.get("reason", "")
-        aborts = status == "aborts"
-        return cls(data["op"], traits, "failed" if aborts else status, reason, aborts)
+        aborts, repair = status == "aborts", data.get("repair", "") if _NAN in traits else ""
+        return cls(data["op"], traits, "failed" if aborts else status, reason, aborts, repair)
 
 
 @lru_cache(maxsize=None, typed=True)
@@ -52,7 +56,17 @@ def induce(trials: Iterable[Trial]) -> list[Fault]:
     by_op: dict[str, list[Trial]] = {}
     for trial in dict.fromkeys(trials):
         by_op.setdefault(trial.op, []).append(trial)
-    return [fault for op in sorted(by_op) for fault in _merged(_rules_of(by_op[op]))]
+    return [fault for op in sorted(by_op) for fault in _all_rules(by_op[op])]
+
+
+def _all_rules(trials: Sequence[Trial]) -> list[Fault]:
+    """The calls that read a NaN cannot be told by their traits, so they get one rule at the end."""
+    rules = _rules_of([trial for trial in trials if _NAN not in trial.traits])
+    left = sorted((t for t in trials if _NAN in t.traits and not _covered(t, rules)), key=_severity)
+    if not left:
+        return _merged(rules)
+    repair = left[0].repair if all(trial.repair for trial in left) else ""
+    return [*_merged(rules), replace(_rule(left[0], frozenset([_NAN])), repair=repair)]
 
 
 def _rules_of(trials: Sequence[Trial]) -> list[Fault]:

@@ -21,15 +21,16 @@ from opshim._torch.arguments import tensors_in
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.modes import without_autograd_or_autocast
 from opshim._torch.ops import Op, lookup
+from opshim._torch.schema import describe
 from opshim.backends.faults import matches, rules_for, traits_of
 from opshim.backends.live import Backend
-from opshim.backends.rules import Fault
+from opshim.backends.rules import ANY_INPUT, NAN_REPAIR, Fault
 from opshim.compare.gradients import GradientReference
 from opshim.compare.reference import Reference, is_checkable
 from opshim.compare.signatures import signature
 from opshim.conformance.probe.geometry import GeometryReference, is_geometric
 from opshim.conformance.probe.induction import ENDS_THE_PROCESS
-from opshim.impls import structural
+from opshim.impls import repairs, structural, variants
 from opshim.impls.host import differentiable, roundtrip
 from opshim.routing.failures import message_of
 
@@ -54,7 +55,7 @@ class Inspector(threading.local):
     def call(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         if self.busy or _is_plain_copy(op, args):
             return native(*args, **kwargs)
-        key = signature(op, args, kwargs)
+        key = signature(op, args, kwargs) + self.log.given_nan
         status = self._known(op, key, args, kwargs)
         if status == "native":
             return native(*args, **kwargs)
@@ -70,7 +71,8 @@ class Inspector(threading.local):
             if isinstance(refusal, Declined) or self.log.is_trying:
                 return native(*args, **kwargs)
             raise
-        with self.log.trying(op, key, args, kwargs) as verdict:
+        nan = self._repair_for_nan(op, args, kwargs, reference)
+        with self.log.trying(op, key, args, kwargs, nan) as verdict:
             outer, self.downloaded = self.downloaded, False
             try:
                 result = native(*args, **kwargs)
@@ -91,6 +93,24 @@ class Inspector(threading.local):
             reference.restore()
             return _serve(op, args, kwargs)
 
+    def _repair_for_nan(self, op: Op, args: Args, kwargs: Kwargs, reference: Any) -> str | None:
+        """None if the call reads no NaN. Else the repair that could put it back, if any."""
+        if not isinstance(reference, Reference):
+            return None
+        given, schema = describe(op).bind(args, kwargs), describe(op)
+        inputs = tensors_in([value for name, value in given.items() if name not in schema.unread])
+        with self._own_work():
+            if not any(x.is_floating_point() and reference.before(x).isnan().any() for x in inputs):
+                return None
+            functional = variants.functional_of(op) or op
+            try:
+                repairs.nan_restorer(
+                    functional, {n: given.get(n) for n in describe(functional).names}
+                )
+            except Declined:
+                return ""
+        return NAN_REPAIR
+
     def notice_download(self, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         """A handler for `copy_`. One number is how a kernel reads a size or a flag."""
         if not self.busy and args[0].is_cpu and args[0].numel() > 1:
@@ -99,6 +119,8 @@ class Inspector(threading.local):
 
     def call_above_autograd(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
         key = signature(op, args, kwargs) + any(x.requires_grad for x in tensors_in(args))
+        if self.log.given_nan:  # Such a kernel has no repair, and the plain twin has tried it.
+            return differentiable.run(op, args, kwargs)
         if self._known(op, key, args, kwargs) is None:
             reference = GradientReference(op, args, kwargs)
             with self.log.trying(op, key, args, kwargs) as verdict:
@@ -130,9 +152,12 @@ class Log:
 
     def __init__(self, announce: Callable[[dict[str, Any] | None], None]) -> None:
         self.statuses: BoundedDict[str] = BoundedDict()
+        #: Whether the running sample holds NaN. Its calls are tried apart from their like.
+        self.given_nan = False
         self._announce = announce
         self._counts: Counter[tuple[str, frozenset[Any], str]] = Counter()
         self._reasons: dict[tuple[str, frozenset[Any], str], str] = {}
+        self._repairs: dict[str, str] = {}
         self._last_right: dict[str, list[Any]] = {}
         self._open: list[dict[str, Any] | None] = [None]
         self._verdicts: list[Callable[..., None]] = []
@@ -142,8 +167,13 @@ class Log:
         return self._open[-1] is not None
 
     @contextmanager
-    def trying(self, op: Op, key: int, args: Args, kwargs: Kwargs) -> Iterator[Callable[..., None]]:
-        """Gives a function that takes a status and its reason, which is None if all is well."""
+    def trying(
+        self, op: Op, key: int, args: Args, kwargs: Kwargs, nan: str | None = None
+    ) -> Iterator[Callable[..., None]]:
+        """Gives a function that takes a status and its reason, which is None if all is well.
+
+        `nan` is None for a call that reads no NaN, and else the repair for it, which may be empty.
+        """
         name, traits = op.name(), traits_of(op, args, kwargs)
         largest = max((tensor.numel() for tensor in tensors_in(args)), default=_FEW)
         is_small = largest < _FEW and not is_geometric(op)
@@ -152,9 +182,14 @@ class Log:
             status = status if reason else "native"
             kept = frozenset(t for t in traits if not at_any_layout or t[1] in ("dtype", "value"))
             # A kernel can be right on a few elements by luck, and its rule must not spare them.
-            if not reason and is_small:
+            if not reason and (is_small or nan is not None):
                 kept = frozenset()
-            self.statuses.remember(key, status)
+            for_nan = nan is not None and status == "wrong" and not at_any_layout
+            if for_nan:
+                kept |= {(ANY_INPUT, "nan", True)}
+                self._repairs[name] = self._repairs.get(name, NAN_REPAIR) and (nan or "")
+            if not for_nan or self.given_nan:  # A chance NaN must not stand for the plain calls.
+                self.statuses.remember(key, status)
             self._counts[name, kept, status] += 1
             if reason:
                 self._reasons.setdefault((name, kept, status), reason)
@@ -183,7 +218,10 @@ class Log:
         """The calls since the last time, with those of equal traits and status counted together."""
         trials = [
             {"op": op, "traits": [*traits], "status": status, "calls": calls}
-            | {"reason": self._reasons.get((op, traits, status), "")}
+            | {
+                "reason": self._reasons.get((op, traits, status), ""),
+                "repair": self._repairs.get(op, ""),
+            }
             for (op, traits, status), calls in self._counts.items()
         ]
         self._counts.clear()

@@ -35,6 +35,7 @@ class Prober(EntryLoop):
         inspector.install(self._kernels, backend, self.calls, [*map(Fault.from_dict, plan.fatal)])
 
     def run(self, case: Case) -> Problems:
+        self.calls.given_nan = any(x.isnan().any() for x in case.sample.tensors)
         try:
             case.run(self.device)
         except Exception as error:
