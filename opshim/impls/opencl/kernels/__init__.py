@@ -6,6 +6,7 @@ import pkgutil
 
 from opshim._torch.ops import Op
 from opshim.impls import variants
+from opshim.impls.opencl.kernels import complex_numbers
 from opshim.impls.opencl.runtime.registry import DIRECT, REGISTERED, Function, family
 from opshim.impls.opencl.runtime.replay import replayed
 
@@ -22,4 +23,5 @@ def table() -> dict[Op, Function]:
             if functional in REGISTERED:
                 found[op] = replayed(variants.adapt(op, REGISTERED[functional]))
                 DIRECT.add(op)
+    complex_numbers.extend(found)
     return found
