@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from opshim.devices.emulated import emulate
     from opshim.impls.custom import register
     from opshim.report import Report
+    from opshim.script.steering import redirect
     from opshim.session.auditing import audit
     from opshim.session.patching import Session, patch
 
@@ -29,6 +30,7 @@ __all__ = [
     "device",
     "emulate",
     "patch",
+    "redirect",
     "register",
 ]
 
@@ -39,8 +41,11 @@ _HOMES = {
     "audit": "opshim.session.auditing",
     "device": "opshim.devices.discovery",
     "emulate": "opshim.devices.emulated",
+    "load_ipython_extension": "opshim.script.notebook",
     "patch": "opshim.session.patching",
+    "redirect": "opshim.script.steering",
     "register": "opshim.impls.custom",
+    "unload_ipython_extension": "opshim.script.notebook",
 }
 
 

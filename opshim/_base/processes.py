@@ -17,6 +17,8 @@ from typing import Any
 INTERRUPTS = [getattr(signal, name) for name in ("SIGINT", "SIGBREAK") if hasattr(signal, name)]
 #: Windows handles no signal during a wait, so a long wait is made of short ones.
 POLL_SECONDS = 0.1
+#: The environment variable through which a script's own children join its run.
+JOB_VARIABLE = "OPSHIM_JOB"
 
 _log = logging.getLogger(__name__)
 # Imports this very opshim, and nothing from the current folder, which `-c` puts on the path.
@@ -38,7 +40,9 @@ def start(code: str, *args: object, inherit_path: bool = True, **options: Any) -
         path.append(path.pop(0))  # `python -m` put it first, where a random.py hides Python's.
     home = str(Path(__file__).parents[2])
     command = [sys.executable, "-c", _PREAMBLE + code, home, "\n".join(path), *map(str, args)]
-    child = Popen(command, **options)
+    env = dict(options.pop("env", None) or os.environ)
+    env.pop(JOB_VARIABLE, None)
+    child = Popen(command, env=env, **options)
     _log.debug("started process %d: %s %s", child.pid, code, args)
     return child
 

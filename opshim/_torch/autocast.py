@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
+from inspect import getclosurevars, isfunction
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch._C import DispatchKey, DispatchKeySet
 
 from opshim._base.patches import record
 from opshim._torch.dispatcher import has_fallback
+from opshim._torch.ops import Op
 
 
 def let_other_ops_through(stack: ExitStack, key: str) -> None:
@@ -34,3 +36,16 @@ def outside_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return run
+
+
+def declared_dtype(op: Op) -> torch.dtype | None:
+    """The dtype that a library has given `register_autocast` for its op, on CUDA or the CPU."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    for kind in ("CUDA", "CPU"):
+        dtype = getattr(definition, f"_autocast_{kind.lower()}_dtype", None)
+        rule = op.py_kernels.get(getattr(DispatchKey, f"Autocast{kind}"))
+        if dtype is None and isfunction(rule):
+            dtype = getclosurevars(rule).nonlocals.get("cast_inputs")
+        if dtype is not None:
+            return dtype
+    return None

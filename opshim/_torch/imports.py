@@ -1,9 +1,10 @@
-"""Noticing that a backend's package has been imported, which torch does not announce."""
+"""Noticing that a module has been imported, which Python does not announce."""
 
 import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 from opshim._base.patches import insert
@@ -11,23 +12,42 @@ from opshim._base.patches import insert
 
 def watch_imports(names: Collection[str], callback: Callable[[], None]) -> ExitStack:
     """Call back after each of these modules that is first imported before the stack is closed."""
+    stack = ExitStack()
+    _watch(stack, names, lambda module: callback())
+    return stack
 
+
+def on_import(
+    stack: ExitStack, names: Collection[str], callback: Callable[[ModuleType], None]
+) -> None:
+    """Give `callback` each of these modules: now if it is loaded, or else once it has been."""
+    for module in filter(None, map(sys.modules.get, names)):
+        callback(module)
+    if awaited := [name for name in names if name not in sys.modules]:
+        _watch(stack, awaited, callback)
+
+
+def _watch(stack: ExitStack, names: Collection[str], callback: Callable[[Any], None]) -> None:
     class Finder:
         def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-            spec = PathFinder.find_spec(name, path) if name in names else None
+            if name not in names:
+                return None
+            # The finders behind this one may be watching the same module.
+            finders: list[Any] = sys.meta_path
+            later = finders[finders.index(self) + 1 : finders.index(PathFinder) + 1]
+            spec = next(filter(None, (each.find_spec(name, path) for each in later)), None)
             loader: Any = spec and spec.loader
             if loader is not None:
+                execute = loader.exec_module
 
                 def exec_module(module: Any) -> None:
-                    del loader.exec_module  # The module keeps its loader.
-                    loader.exec_module(module)
-                    callback()
+                    vars(loader).pop("exec_module", None)  # The module keeps its loader.
+                    execute(module)
+                    callback(module)
 
                 loader.exec_module = exec_module
             return spec
 
-    stack = ExitStack()
     # Just ahead of the usual search, so that a finder which substitutes a package still wins.
     index = sys.meta_path.index(PathFinder)  # type: ignore[arg-type]
     insert(stack, f"import hook for {', '.join(names)}", sys.meta_path, Finder(), index)
-    return stack

@@ -27,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="leave native ops unwatched and at full speed; gaps are still filled and counted",
     )
+    parser.add_argument(
+        "--no-children",
+        action="store_true",
+        help="leave alone the Python programs that the script starts, which otherwise follow it",
+    )
     add_verify_options(parser, default="this is the default")
     parser.add_argument(
         "-o",
@@ -54,9 +59,9 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
         del words[0]
     if not words:
         parser.error("name the script to run, or -m and a module")
-    if is_module and words[0] in ("torch.distributed.run", "torch.distributed.launch"):
+    if args.no_children and is_module and words[0].startswith("torch.distributed."):
         # Its ranks are new interpreters, which would run without opshim.
-        parser.error("put torchrun first: torchrun [OPTIONS] -m opshim run [options] FILE")
+        parser.error("torchrun's ranks are children, so it cannot go with --no-children")
     args.program = Program(words[0], tuple(words[1:]), is_module)
     return args
 
@@ -86,4 +91,5 @@ def run(args: argparse.Namespace) -> int:
             report.show(sys.stderr)
 
     options = {"trace": not args.no_trace, "verify": args.verify or False}
-    return runner.run(args.program, deliver, backend=args.backend, emulate=profile, options=options)
+    settings = {"backend": args.backend, "emulate": profile, "children": not args.no_children}
+    return runner.run(args.program, deliver, options=options, **settings)

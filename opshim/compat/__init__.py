@@ -2,9 +2,11 @@
 
 from contextlib import ExitStack
 
+from opshim._torch import flex_attention
 from opshim._torch.dispatcher import private_device_type
 from opshim._torch.scripts import keep_scriptable
 from opshim.compat import (
+    accelerator,
     checkpoints,
     dense_paths,
     device_module,
@@ -15,6 +17,7 @@ from opshim.compat import (
     moving,
     opaque_views,
     opaque_writes,
+    safetensors_files,
     tensor_methods,
 )
 from opshim.compat.offload import guards, precision
@@ -42,8 +45,11 @@ def install(stack: ExitStack, router: Router) -> None:
     checkpoints.install(stack, offloader)
     if out_of_tree:
         device_module.install(stack, backend)
+        accelerator.install(stack, backend)
         generators.install(stack, router)
         mixed_precision.install(stack, offloader)
         tensor_methods.install(stack, backend)
         eager_fallbacks.install(stack, backend)
         hub_kernels.install(stack, backend.device_type)
+        safetensors_files.install(stack, backend.device_type)
+        flex_attention.run_unfused(stack, backend.device_type)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opshim._base.patches import replace
 from opshim.backends.live import Backend
+from opshim.compat.device_api import DeviceApi, functions_of
 from opshim.devices.skeleton import DeviceModule
 
 # Not `synchronize`: a default that waits for nothing would make timings and shared memory wrong.
@@ -37,6 +38,10 @@ def install(stack: ExitStack, backend: Backend) -> None:
     for method in _DEFAULTS:
         if not hasattr(module, method):
             replace(stack, module, method, getattr(defaults, method))
+    # Libraries ask these of whichever module `torch.get_device_module` gives them.
+    for method, function in functions_of(DeviceApi(backend.device)).items():
+        if method != "synchronize" and not hasattr(module, method):
+            replace(stack, module, method, function)
 
 
 class _StateFromSeeds:

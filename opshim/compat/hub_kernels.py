@@ -4,12 +4,11 @@ It looks whenever a pretrained model is loaded or switched between `train()` and
 raises for a device type that it does not know. No such kernel exists for an out-of-tree backend.
 """
 
-import sys
 from contextlib import ExitStack
 from typing import Any
 
 from opshim._base.patches import around
-from opshim._torch.imports import watch_imports
+from opshim._torch.imports import on_import
 
 _MODULE = "transformers.modeling_utils"
 
@@ -20,9 +19,8 @@ def install(stack: ExitStack, device_type: str) -> None:
             return None
         return original(model, *args, **kwargs)
 
-    def wrap() -> None:
-        if hasattr(sys.modules.get(_MODULE), "kernelize"):
-            around(stack, sys.modules[_MODULE], "kernelize")(kernelize)
+    def wrap(module: Any) -> None:
+        if hasattr(module, "kernelize"):
+            around(stack, module, "kernelize")(kernelize)
 
-    wrap()
-    stack.enter_context(watch_imports([_MODULE], wrap))
+    on_import(stack, [_MODULE], wrap)

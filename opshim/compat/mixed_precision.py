@@ -10,10 +10,11 @@ from torch import Tensor
 from opshim._base.patches import around
 from opshim._torch import autocast
 from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_numbers
-from opshim._torch.dispatcher import Kernel, Kernels, registered
-from opshim._torch.ops import lookup
+from opshim._torch.dispatcher import Kernel, Kernels, has_kernel, registered
+from opshim._torch.ops import Op, lookup, watch_new_ops
 from opshim.compat.offload.tensors import Offloader
 
+_KEYS = ("AutocastCUDA", "AutocastCPU")
 # Torch's table says which ops have a rule, but not which rule. Those not named here get float32.
 _LOWERED = frozenset(
     {"mm", "bmm", "mv", "matmul", "addmm", "addmv", "addr", "addbmm", "baddbmm", "linear", "einsum"}
@@ -44,10 +45,21 @@ def install(stack: ExitStack, offloader: Offloader) -> None:
         return
     kernels = Kernels(stack)
     autocast.let_other_ops_through(stack, key)
-    for name in registered("AutocastCUDA") | registered("AutocastCPU"):
+
+    def add_rule(name: str) -> None:
         short = name.partition("::")[2].partition(".")[0]
         if short not in _LEFT_ALONE and not short.startswith(("cudnn", "miopen", "mkldnn")):
             kernels.register(name, key, _casting(name, short, offloader, key))
+
+    def follow(op: Op) -> None:
+        """Take in an op of a library that is imported inside the patch."""
+        name = op.name()
+        if any(has_kernel(name, other) for other in _KEYS) and not has_kernel(name, key):
+            add_rule(name)
+
+    for name in frozenset().union(*map(registered, _KEYS)) - registered(key):
+        add_rule(name)
+    stack.enter_context(watch_new_ops(follow))
 
 
 def _casting(name: str, short: str, offloader: Offloader, key: str) -> Kernel:
@@ -57,19 +69,23 @@ def _casting(name: str, short: str, offloader: Offloader, key: str) -> Kernel:
         floating = tensor.is_floating_point() and tensor.dtype is not torch.float64
         return floating and tensor.device.type == device_type
 
+    def cast(values: Any, dtype: torch.dtype) -> Any:
+        return map_tensors(lambda x: x.to(dtype) if is_eligible(x) else x, values)
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         op: Any = lookup(name)
         dtype = torch.float32
-        if short in _LOWERED:
+        if op.namespace != "aten" and (declared := autocast.declared_dtype(op)):
+            dtype = offloader.limits.lowered(declared)
+        elif short in _LOWERED:
             dtype = offloader.limits.lowered(torch.get_autocast_dtype(device_type))
         elif short in _WIDENED:
             given = [t.dtype for t in tensors_in((*args, *kwargs.values())) if is_eligible(t)]
             dtype = reduce(torch.promote_types, given, given[0] if given else dtype)
         with without_autocast():
-            args, kwargs = map_tensors(
-                lambda tensor: tensor.to(dtype) if is_eligible(tensor) else tensor,
-                (with_tensors_for_numbers(op, args), kwargs),
-            )
-            return op(*args, **kwargs)
+            cast_args, kwargs = cast((with_tensors_for_numbers(op, args), kwargs), dtype)
+            result = op(*cast_args, **kwargs)
+            # Torchvision's rules hand the results back in the dtype of the image.
+            return cast(result, args[0].dtype) if op.namespace == "torchvision" else result
 
     return kernel

@@ -21,6 +21,7 @@ from opshim.backends.faults import matches, rules_for
 from opshim.backends.profile import Fault, Profile, load_profile
 from opshim.backends.rules import NAN_REPAIR
 from opshim.devices import skeleton
+from opshim.devices.host_memory import HostBlock, free_and_total, usage
 from opshim.devices.tensors import Tensors, block_of
 from opshim.impls.host import cpu_kernels, differentiable
 from opshim.impls.host.call import HostCall
@@ -36,10 +37,26 @@ _late_ops = None
 _refused: set[torch.dtype | None] = set()
 
 
-class HostBlock:
-    def __init__(self, storage: Any) -> None:
-        self.storage = storage
-        self.pointer = storage.data_ptr()
+class EmulatedModule(skeleton.DeviceModule):
+    """`torch.emulated`. Its functions are named as those of `torch.cuda`."""
+
+    def mem_get_info(self, device: Any = None) -> tuple[int, int]:
+        return free_and_total()
+
+    def memory_allocated(self, device: Any = None) -> int:
+        return usage.now().nbytes
+
+    def max_memory_allocated(self, device: Any = None) -> int:
+        return usage.peak
+
+    def allocation_counts(self) -> tuple[int, int]:
+        return usage.now().blocks, usage.allocations
+
+    def reset_peak_memory_stats(self, device: Any = None) -> None:
+        usage.peak = usage.now().nbytes
+
+    def reset_accumulated_memory_stats(self, device: Any = None) -> None:
+        usage.allocations = usage.now().blocks
 
 
 class HostMemory:
@@ -74,7 +91,7 @@ def emulate(
     """
     global _late_ops
     chosen = _reduced(load_profile(profile), [without] if isinstance(without, str) else without)
-    tensors = skeleton.claim(DEVICE_TYPE, HostMemory, skeleton.DeviceModule(f"torch.{DEVICE_TYPE}"))
+    tensors = skeleton.claim(DEVICE_TYPE, HostMemory, EmulatedModule(f"torch.{DEVICE_TYPE}"))
     live.withdraw(DEVICE_TYPE)
     _kernels.remove()
     _install(chosen, tensors)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._base.errors import Declined, DeviceError
+from opshim._base.errors import Declined, DeviceError, InputError
 from opshim._base.package import __version__
+from opshim._torch import profiler
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.ops import Op
 from opshim._torch.printing import format_on_host
@@ -16,7 +17,8 @@ from opshim._torch.python_device import storage_at, tensor_over
 from opshim.backends import live
 from opshim.devices import skeleton
 from opshim.impls.opencl.kernels import table, transfers
-from opshim.impls.opencl.runtime import context, platforms, registry
+from opshim.impls.opencl.runtime import context, platforms, registry, timing
+from opshim.impls.opencl.runtime.dtypes import C_TYPES
 from opshim.impls.opencl.runtime.pool import Block
 
 DEVICE_TYPE = "opencl"
@@ -94,6 +96,36 @@ class OpenCLModule(skeleton.DeviceModule):
     def reset_peak_memory_stats(self, device: Any = None) -> None:
         context.current().pool.reset_peaks()
 
+    def allocation_counts(self) -> tuple[int, int]:
+        """How many buffers are in use, and how many have been handed out in all."""
+        pool = context.current().pool
+        return pool.in_use(), pool.allocations
+
+    def reset_accumulated_memory_stats(self, device: Any = None) -> None:
+        pool = context.current().pool
+        pool.allocations = pool.in_use()
+
+    def mem_get_info(self, device: Any = None) -> tuple[int, int]:
+        """OpenCL does not tell what other processes hold, so that counts as free."""
+        runtime = context.current()
+        return runtime.limits.memory_bytes - runtime.pool.reserved, runtime.limits.memory_bytes
+
+    def set_per_process_memory_fraction(self, fraction: float, device: Any = None) -> None:
+        if not 0 <= fraction <= 1:
+            raise InputError(f"a fraction of the memory lies between 0 and 1, not at {fraction}")
+        runtime = context.current()
+        runtime.pool.limit = int(fraction * runtime.limits.memory_bytes)
+
+    def get_per_process_memory_fraction(self, device: Any = None) -> float:
+        runtime = context.current()
+        return runtime.pool.limit / runtime.limits.memory_bytes
+
+    def compute_units(self) -> int:
+        return context.current().limits.compute_units
+
+    def supported_dtypes(self) -> set[torch.dtype]:
+        return {d for d in C_TYPES if d is not torch.float64 or context.current().limits.fp64}
+
 
 def open_device(index: int | None = None) -> torch.device:
     """Make an OpenCL device this process's torch device. Torch always calls it `opencl:0`."""
@@ -132,9 +164,13 @@ def open_device(index: int | None = None) -> torch.device:
 
 
 def install(stack: ExitStack, fallback: Fallback) -> None:
-    """Hand the calls that a kernel declines to `fallback`, until `stack` closes."""
+    """Hand the calls that a kernel declines to `fallback`, until `stack` closes.
+
+    For as long, `torch.profiler` shows the kernels' time.
+    """
     _fallbacks.append(fallback)
     stack.callback(_fallbacks.pop)
+    profiler.add_device(stack, DEVICE_TYPE, lambda mark: timing.timed(context.current(), mark))
 
 
 def _native(op: Op, run: Kernel) -> Kernel:

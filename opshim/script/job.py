@@ -43,7 +43,7 @@ class Program:
         except (OSError, ValueError) as error:
             raise unreadable(self.target, error) from None
         if self.target.lower().endswith(".ipynb"):
-            raise InputError(f"{self.target} is a notebook: use `with opshim.patch():` in a cell")
+            raise InputError(f"{self.target} is a notebook: use `%load_ext opshim` in a cell")
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class Job:
     steps: int | None = None
     #: Whether an earlier process has looked for an accelerator, and found none.
     found_none: bool = False
+    #: Whether Python processes that the script starts as programs join the job.
+    children: bool = True
 
     @property
     def is_audit(self) -> bool:

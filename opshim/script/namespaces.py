@@ -1,37 +1,52 @@
 """`torch.cuda` and `torch.mps`, answered by the chosen device."""
 
-import contextlib
 import os
-import time
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
-from sys import _getframe
-from types import SimpleNamespace
-from typing import Any
+from inspect import isfunction
+from types import ModuleType
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
+from opshim._base.errors import DeviceError
 from opshim._base.patches import around, record, replace
-from opshim.backends.registry import built_in
-from opshim.script.callers import Caller, by_caller, caller_of
+from opshim._torch.accelerator import translate_devices
+from opshim.compat import accelerator, streams
+from opshim.compat.device_api import MPS_COUNTERS, DeviceApi, default_generator, functions_of
+from opshim.script import tensor_types
+from opshim.script.callers import Caller, by_caller
 from opshim.script.redirect import Redirect
 
-# Defaults for what few backends report: a card with float16, but no TF32 or flash attention.
-_CAPABILITY = (7, 0)
-_MEMORY = 8 * 2**30
-
-_TENSOR_TYPES = (
-    *("BoolTensor", "ByteTensor", "CharTensor", "ShortTensor", "IntTensor", "LongTensor"),
-    *("BFloat16Tensor", "HalfTensor", "FloatTensor", "DoubleTensor"),
+#: The modules under each namespace whose public names are served or refused too.
+_PARTS = {
+    "cuda": (
+        *("memory", "random", "streams", "graphs", "graph_annotations"),
+        *("nvtx", "profiler", "nccl", "tunable"),
+    ),
+    "mps": ("event",),
+}
+#: Names that work with no driver.
+_HARMLESS = frozenset(
+    {"CudaError", "DeferredCudaCallError", "cudaStatus", "get_arch_list", "get_gencode_flags"}
+    | {"range", *tensor_types.NAMES}
+    | ({"version"} if hasattr(torch._C, "_nccl_version") else set())
 )
+#: What to do instead, by words in the refused name.
+_WAYS_OUT = {
+    ("graph", "export_dot"): accelerator.WITHOUT_GRAPHS,
+    ("storage",): "Use `torch.UntypedStorage(size, device=tensor.device)`",
+    ("nccl",): "Use `torch.distributed`, whose collectives opshim serves",
+    ("mem", "allocator"): "For the memory in use, call `torch.cuda.memory_stats()`",
+    ("shader", "metallib"): "Write the op in torch, and add it with `opshim.register`",
+}
 
 
-def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
-    kind = redirect.device.type
-    functions = _functions(redirect.device, device_name)
+def install(stack: ExitStack, redirect: Redirect) -> None:
+    device, kind = redirect.device, redirect.device.type
+    api = DeviceApi(device)
+    functions = _functions(device, api)
     # Libraries find the built-in accelerators by themselves. For the rest they are shown CUDA
     # alone, since they meet MPS with workarounds that no other device needs.
     audiences = {
@@ -39,170 +54,125 @@ def install(stack: ExitStack, redirect: Redirect, device_name: str) -> None:
         "mps": Caller.USER,
     }
     for namespace, audience in audiences.items():
-        if namespace == kind:
-            continue
-        owners = [getattr(torch, namespace), getattr(torch.backends, namespace)]
-        for owner in owners + ([torch.cuda.random, torch.cuda.memory] * (namespace == "cuda")):
-            for name in functions.keys() & vars(owner).keys():
-                # A library that is handed the device may synchronise it without asking first.
-                least = audience if name in ("is_available", "is_built") else Caller.LIBRARY
-                around(stack, owner, name)(partial(by_caller, least, functions[name]))
-    accelerator = getattr(torch, "accelerator", None)
-    if kind not in (*built_in(), "cpu") and hasattr(accelerator, "get_memory_info"):
-        # It raises for these backends, and `device_map="auto"` would then choose the CPU.
-        replace(stack, accelerator, "get_memory_info", functions["mem_get_info"])
+        if namespace != kind:
+            _take_over(stack, namespace, audience, functions, kind)
+    if kind != "mps":
+        _without_metal_profiler(stack)
     if kind != "cuda":
         if "USE_HUB_KERNELS" not in os.environ:
             # Or Transformers, told of CUDA, downloads CUDA kernels for its layers.
             os.environ["USE_HUB_KERNELS"] = "NO"
             record(stack, "$USE_HUB_KERNELS", os.environ.pop, "USE_HUB_KERNELS", None)
-        _classes(stack, functions["synchronize"])
-        _tensor_types(stack, redirect)
-        for name in ("range_push", "range_pop", "mark"):
-            replace(stack, torch.cuda.nvtx, name, _constant(0))
+        tensor_types.install(stack, redirect)
+        replace(stack, torch.cuda, "default_generators", (default_generator(api),))
+        _generic_names(stack, redirect, api)
+
+
+def _take_over(
+    stack: ExitStack, namespace: str, audience: Caller, functions: dict[str, Any], kind: str
+) -> None:
+    """Serve or refuse each public name. Torch's own code still gets the truth."""
+    top, flags = getattr(torch, namespace), getattr(torch.backends, namespace)
+    # A library that is handed the device may synchronise it without asking first.
+    least = {"is_available": audience, "is_built": audience, "is_initialized": Caller.USER}
+
+    def serve(owner: ModuleType, name: str, function: Callable[..., Any]) -> None:
+        around(stack, owner, name)(partial(by_caller, least.get(name, Caller.LIBRARY), function))
+
+    for name in {"is_available", "is_built"} & vars(flags).keys():
+        serve(flags, name, functions[name])
+    for owner in filter(None, (top, *(getattr(top, part, None) for part in _PARTS[namespace]))):
+        for name in _public_names(owner):
+            path = f"{owner.__name__}.{name}"
+            if name in _FOR_TORCH_TOO:
+                replace(stack, owner, name, functions[name])
+            elif path != "torch.cuda.nccl.is_available" and name not in _HARMLESS:
+                serve(owner, name, functions.get(name) or partial(_refuse, path, kind))
+
+
+def _public_names(module: ModuleType) -> list[str]:
+    defined = {
+        name
+        for name, value in vars(module).items()
+        if (isfunction(value) or isinstance(value, type))
+        and value.__module__ == module.__name__
+        and not name.startswith("_")
+    }
+    names = defined.union(getattr(module, "__all__", ()))
+    return sorted(name for name in names if callable(vars(module).get(name)))
+
+
+def _refuse(path: str, kind: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    namespace = path.split(".")[1]
+    ways = (way for words, way in _WAYS_OUT.items() if any(w in path.lower() for w in words))
+    way_out = next(
+        ways, f'Remove the call, or make it only if `tensor.device.type == "{namespace}"`'
+    )
+    raise DeviceError(
+        f"{path} needs {namespace.upper()} itself, and opshim runs this code on {kind}. {way_out}"
+    )
 
 
 def _constant(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _functions(device: torch.device, device_name: str) -> dict[str, Callable[..., Any]]:
-    module = getattr(torch, device.type, None)
+#: Torch's own code calls these on the script's behalf.
+_FOR_TORCH_TOO = ("Stream", "Event", "device", "range_push", "range_pop", "mark")
 
-    def own(name: str, default: Any, passed: int = 0) -> Callable[..., Any]:
-        """The backend's function of this name, given the first arguments but no CUDA device."""
-        if not hasattr(module, name):
-            return _constant(default)
-        return lambda *args, **kwargs: getattr(module, name)(*(*args, *kwargs.values())[:passed])
 
-    properties = SimpleNamespace(
-        name=device_name,
-        total_memory=_MEMORY,
-        major=_CAPABILITY[0],
-        minor=_CAPABILITY[1],
-        multi_processor_count=1,
-    )
-    get_state = own("get_rng_state", torch.zeros(0, dtype=torch.uint8))
-    set_state = own("set_rng_state", None, passed=1)
-    functions: dict[str, Callable[..., Any]] = {
-        "is_available": _constant(True),
-        "is_built": _constant(True),
+def _functions(device: torch.device, api: DeviceApi) -> dict[str, Callable[..., Any]]:
+    functions = functions_of(api)
+    stream = _constant(streams.Stream(device, api.synchronize))
+    groups: dict[tuple[str, ...], Callable[..., Any]] = {
+        ("is_available", "is_built", "is_initialized"): _constant(True),
         # Every rank on this machine expects a card of its own.
-        "device_count": lambda: int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-        "current_device": _constant(0),
-        "get_device_name": _constant(device_name),
-        "get_device_capability": _constant(_CAPABILITY),
-        "get_device_properties": _constant(properties),
-        "mem_get_info": own("mem_get_info", (_MEMORY, _MEMORY)),
-        "memory_stats": lambda device=None: defaultdict(int),
-        "memory_summary": _constant(""),
-        "is_bf16_supported": own("is_bf16_supported", False),
-        "is_current_stream_capturing": _constant(False),
-        "synchronize": own("synchronize", None),
-        "empty_cache": own("empty_cache", None),
-        "manual_seed": own("manual_seed_all", None, passed=1),
-        "manual_seed_all": own("manual_seed_all", None, passed=1),
-        "get_rng_state": get_state,
-        "set_rng_state": set_state,
-        "get_rng_state_all": lambda: [get_state()],
-        "set_rng_state_all": lambda states: set_state(states[0]),
-        "stream": _constant(contextlib.nullcontext()),
+        ("device_count",): lambda: int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
+        ("current_device", "get_sync_debug_mode"): _constant(0),
+        ("can_device_access_peer",): _constant(False),
+        ("Stream", "current_stream", "default_stream"): stream,
+        ("Event",): lambda *args, **kwargs: streams.Event(device, api.synchronize),
+        ("device", "device_of", "StreamContext", "profile"): _constant(nullcontext()),
+        ("init", "set_device", "ipc_collect", "set_sync_debug_mode"): _constant(None),
+        # Marks for NVIDIA's profilers, none of which is listening.
+        ("range_push", "range_pop", "range_start", "range_end", "mark"): _constant(0),
+        ("start", "stop"): _constant(None),
+        # Nothing is pinned.
+        ("host_memory_stats", "host_memory_stats_as_nested_dict"): dict,
+        ("reset_peak_host_memory_stats", "reset_accumulated_host_memory_stats"): _constant(None),
+        ("get_allocator_backend",): _constant("native"),
+        ("memory_cached",): api.memory_reserved,
+        ("max_memory_cached",): api.max_memory_reserved,
+        ("reset_max_memory_allocated", "reset_max_memory_cached"): api.reset_peak_memory_stats,
+        ("recommended_max_memory",): lambda: api.mem_get_info()[1],
+        ("device_memory_used",): lambda device=None: api.memory_reserved(),
     }
-    for name in ("current_stream", "default_stream"):
-        functions[name] = _constant(_Stream(functions["synchronize"]))
-    for name in ("init", "set_device", "set_stream", "ipc_collect", "reset_peak_memory_stats"):
-        functions[name] = _constant(None)
-    for name in ("reset_max_memory_allocated", "set_per_process_memory_fraction"):
-        functions[name] = _constant(None)
-    for name in ("memory_allocated", "memory_reserved", "memory_cached"):
-        functions[name], functions[f"max_{name}"] = own(name, 0), own(f"max_{name}", 0)
-    for name in ("current_allocated_memory", "driver_allocated_memory"):
-        functions[name] = functions["memory_allocated"]
-    return functions
+    functions |= {name: function for names, function in groups.items() for name in names}
+    return functions | {alias: functions[name] for name, alias in MPS_COUNTERS.items()}
 
 
-class _Stream:
-    """The one queue that all work goes to, which leaves nothing to wait for."""
-
-    def __init__(self, synchronize: Callable[[], None]) -> None:
-        self.synchronize = synchronize
-
-    def wait_stream(self, stream: Any) -> None:
-        pass
-
-    def wait_event(self, event: Any) -> None:
-        pass
+def _without_metal_profiler(stack: ExitStack) -> None:
+    for name in _public_names(torch.mps.profiler):
+        result = nullcontext() if name in ("profile", "metal_capture") else False
+        replace(stack, torch.mps.profiler, name, _constant(result))
 
 
-class _Event:
-    """A point in time, taken once the device has finished its work."""
+def _generic_names(stack: ExitStack, redirect: Redirect, api: DeviceApi) -> None:
+    """`torch.accelerator`, `torch.Stream` and the profiler, when they are given "cuda"."""
+    device = redirect.device
 
-    def __init__(self, synchronize: Callable[[], None]) -> None:
-        self.synchronize = synchronize
-        self._time = 0.0
+    def is_foreign(named: Any) -> bool:
+        if named is None:
+            return device.type == "cpu"  # A CUDA build of torch would start its driver.
+        return redirect.type_of(str(named)) != str(named) and not str(named).startswith(device.type)
 
-    def record(self, stream: Any = None) -> None:
-        self.synchronize()
-        self._time = time.perf_counter()
+    streams.install(stack, device, api.synchronize, is_foreign)
+    translate_devices(stack, lambda named: device.index or 0 if is_foreign(named) else named)
+    if device.type == "cpu" and hasattr(torch, "accelerator"):
+        accelerator.answer_for(stack, device, api)
 
-    def wait(self, stream: Any = None) -> None:
-        pass
+    if device.type == "opencl":
 
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end_event: "_Event") -> float:
-        return 1000 * (end_event._time - self._time)
-
-
-def _classes(stack: ExitStack, synchronize: Callable[[], None]) -> None:
-    replace(stack, torch.cuda, "Event", lambda *args, **kwargs: _Event(synchronize))
-    replace(stack, torch.cuda, "Stream", lambda *args, **kwargs: _Stream(synchronize))
-    replace(stack, torch.cuda, "device", _constant(contextlib.nullcontext()))
-
-    @around(stack, Tensor, "record_stream")
-    def record_stream(original: Callable[..., Any], self: Tensor, stream: Any) -> None:
-        if not isinstance(stream, _Stream):
-            original(self, stream)
-
-
-def _tensor_types(stack: ExitStack, redirect: Redirect) -> None:
-    """`torch.cuda.FloatTensor` and its kin, as constructors and as arguments."""
-    dtypes: dict[Any, torch.dtype] = {}
-
-    def tensor_type(name: str, dtype: torch.dtype) -> type:
-        class Meta(type):
-            def __call__(cls, *args: Any, device: Any = None) -> Tensor:
-                if args and isinstance(args[0], Tensor):
-                    return args[0].to(redirect.device, dtype)
-                return getattr(torch, name)(*args).to(redirect.device)
-
-            def __instancecheck__(cls, value: Any) -> bool:
-                return (
-                    caller_of(_getframe(1)) > Caller.TORCH
-                    and isinstance(value, Tensor)
-                    and (value.dtype, value.device.type) == (dtype, redirect.device.type)
-                )
-
-        return Meta(name, (), {"__module__": "torch.cuda", "dtype": dtype, "is_cuda": True})
-
-    for name in _TENSOR_TYPES:
-        dtype = getattr(torch, name).dtype
-        replace(stack, torch.cuda, name, tensor_type(name, dtype))
-        dtypes[getattr(torch.cuda, name)] = dtypes[f"torch.cuda.{name}"] = dtype
-
-    @around(stack, Tensor, "type")
-    def cast(
-        original: Callable[..., Any], self: Tensor, dtype: Any = None, *a: Any, **k: Any
-    ) -> Any:
-        if dtype in dtypes:
-            return self.to(redirect.device, dtypes[dtype])
-        return original(self, dtype, *a, **k)
-
-    @around(stack, torch, "set_default_tensor_type")
-    def set_default_tensor_type(original: Callable[..., Any], t: Any) -> None:
-        if t in dtypes:
-            torch.set_default_dtype(dtypes[t])
-            torch.set_default_device(redirect.device)
-        else:
-            original(t)
+        @around(stack, torch.autograd.profiler.profile, "__init__")
+        def profile(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs | {"use_device": redirect.type_of(kwargs.get("use_device"))})

@@ -21,6 +21,7 @@ from opshim._base.patches import around, replace
 from opshim._torch.python_device import slot_is_taken
 from opshim.backends import registry
 from opshim.report import Report, Row
+from opshim.script import children
 from opshim.script.job import Job
 from opshim.script.originals import keep_originals
 from opshim.script.program import describe_failure
@@ -166,6 +167,10 @@ class Process:
     def _follow_workers(self) -> None:
         stack = self._stack
         loaded = [module for module in registry.packages() if module in sys.modules]
+        if self.job.children:
+            children.hand_over(stack, self.job, loaded)
+        else:
+            children.withhold(stack)
 
         @around(stack, spawn, "get_preparation_data")
         def prepare(original: Callable[..., Any], name: str) -> dict[str, Any]:
@@ -216,3 +221,15 @@ def _start_worker(job: Job, packages: list[str]) -> None:
     for package in packages:
         import_module(package)  # Or each DataLoader worker would try DirectML in a process first.
     _workers.append(Process(job, is_worker=True))
+
+
+def join_job() -> None:
+    """Make this process, which a script has started as a program, a worker of that script's job."""
+    _start_worker(*children.inherited())
+    atexit.register(_save_at_exit, _workers[-1], os.getpid())
+
+
+def _save_at_exit(worker: Process, pid: int) -> None:
+    if os.getpid() == pid:
+        with suppress(InputError):  # The job may have ended first.
+            worker.save()

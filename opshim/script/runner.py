@@ -28,7 +28,7 @@ def run(what: Program, deliver: Callable[[Report], None], **settings: Any) -> in
     """Run the script, and give `deliver` its report once the process is about to end."""
     job = Job(_temporary_folder() / f"opshim-{os.urandom(8).hex()}", **settings)
     pid, stack = os.getpid(), ExitStack()
-    _spool_for_workers(stack, job.spool)
+    _spool_for_workers(stack, job)
 
     def clean_up() -> None:
         if os.getpid() == pid:  # A script may fork by itself.
@@ -67,11 +67,12 @@ def _temporary_folder() -> Path:
         return Path.cwd()
 
 
-def _spool_for_workers(stack: ExitStack, spool: Path) -> None:
+def _spool_for_workers(stack: ExitStack, job: Job) -> None:
     """Make the folder when the first worker starts, with a process that removes it after a kill."""
 
-    @around(stack, multiprocessing.process.BaseProcess, "start")
-    def start(original: Callable[..., Any], worker: Any) -> Any:
+    spool = job.spool
+
+    def make() -> None:
         try:
             spool.mkdir(mode=0o700)
             stack.callback(shutil.rmtree, spool, ignore_errors=True)
@@ -81,4 +82,15 @@ def _spool_for_workers(stack: ExitStack, spool: Path) -> None:
             pass  # An earlier worker's start has made it.
         except OSError as error:
             _log.warning("The workers' reports may be lost: %s", error)
+
+    @around(stack, multiprocessing.process.BaseProcess, "start")
+    def start_worker(original: Callable[..., Any], worker: Any) -> Any:
+        make()
         return original(worker)
+
+    @around(stack, os, "system")
+    @around(stack, subprocess.Popen, "__init__")
+    def start_program(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if processes.JOB_VARIABLE in (kwargs.get("env") or os.environ):
+            make()
+        return original(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 
 from opshim import compat
 from opshim._torch import mode_faults
-from opshim._torch.dispatcher import IMPLICIT, Kernel, Kernels, has_kernel
+from opshim._torch.dispatcher import EXPLICIT, IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.imports import watch_imports
 from opshim._torch.ops import Op, lookup, overloads, watch_new_ops
 from opshim.backends import live
@@ -33,6 +33,8 @@ class _Interception:
         self._kernels = Kernels()
         self.stack = ExitStack()
         self._guarded: set[str] = set()
+        #: The stand-ins for a library that is still loading, each removable by itself.
+        self._provisional: dict[str, Kernels] = {}
         self._verifying = self._watching_copies = False
 
     def install(self) -> None:
@@ -40,7 +42,7 @@ class _Interception:
         stack.enter_context(backend.patched())
         stack.callback(self._kernels.remove)
         for name in backend.missing():
-            self._fill(name)
+            self._fill(name, self._kernels)
         mode_faults.correct_on(self._kernels, backend.key)
         router = scopes.current_router(backend)
         compat.install(stack, router)
@@ -71,19 +73,24 @@ class _Interception:
     def add_op(self, op: Op) -> None:
         """Take in an op that the user named, or whose library was loaded inside the block."""
         backend, name = self.backend, op.name()
+        if name in self._provisional and (has_kernel(name, EXPLICIT) or has_kernel(name, IMPLICIT)):
+            # The library has followed its CPU kernel with one for any device.
+            self._provisional.pop(name).remove()
+            backend.filled.remove(name)
         if name not in backend.filled and backend.is_missing(op):
             if has_kernel(name, "CPU"):
                 # Its library's backward ops may be called from C++ alone, and never be looked up.
                 for other in set(backend.missing()) - backend.filled:
-                    self._fill(other)
+                    self._provisional[other] = Kernels(self.stack)
+                    self._fill(other, self._provisional[other])
             elif custom.find(op):
-                self._fill(name)
+                self._fill(name, self._kernels)
             else:
                 return  # It is only defined so far. A stand-in would hide the composite to come.
         if any(scope.options.forced_route(op) for scope in scopes.of_all_threads):
             self._guard(op)
 
-    def _fill(self, name: str) -> None:
+    def _fill(self, name: str, kernels: Kernels) -> None:
         backend = self.backend
         op: Any = None
 
@@ -94,7 +101,7 @@ class _Interception:
             return guards.missing(scopes.router_for(backend), op, args, kwargs)
 
         backend.filled.add(name)
-        self._kernels.override(name, backend.key, kernel)
+        kernels.override(name, backend.key, kernel)
 
     def _guard(self, op: Op) -> None:
         backend, name = self.backend, op.name()

@@ -72,7 +72,7 @@ def test_workers_are_redirected_and_reported(tmp_path):
         ([], "name the script"),
         (["absent.py"], "cannot read absent.py"),
         (["--emulate", "all", __file__], "one profile"),
-        (["-m", "torch.distributed.run", "train.py"], "torchrun"),
+        (["--no-children", "-m", "torch.distributed.run", "train.py"], "torchrun"),
     ],
 )
 def test_wrong_usage(capsys, arguments, cause):

@@ -222,7 +222,7 @@ def test_data_parallel_runs_on_the_one_device(device):
 
 
 def with_modules():
-    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+    model = nn.Sequential(nn.Linear(4, 8, False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
     nn.init.orthogonal_(model[0].weight)
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
     criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2, 3]))

@@ -71,6 +71,7 @@ class Pool:
         self.largest = largest or limit  # the most bytes in one buffer
         self._allocated = self.peak_allocated = 0
         self.reserved = self.peak_reserved = 0
+        self.allocations = 0
 
     def size_for(self, nbytes: int) -> int:
         """Rounds up to one of sixteen steps in each power of two, so that near sizes share."""
@@ -87,6 +88,7 @@ class Pool:
             buffer = self._idle[size].pop()
         except (KeyError, IndexError):
             buffer = self._borrow(size) or self._grow(size)
+        self.allocations += 1
         self._allocated += buffer.size
         if self._allocated > self.peak_allocated:
             self.peak_allocated = self._allocated
@@ -108,6 +110,11 @@ class Pool:
 
     def at(self, address: int) -> Buffer | None:
         return self._by_address.get(address)
+
+    def in_use(self) -> int:
+        """How many buffers are out."""
+        self._shelve()
+        return len(self._by_address) - sum(map(len, list(self._idle.values())))
 
     def empty(self) -> None:
         for key in list(self.caches):

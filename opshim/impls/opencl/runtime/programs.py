@@ -20,6 +20,7 @@ from opshim.impls.opencl.runtime.context import Runtime, current, state
 from opshim.impls.opencl.runtime.dtypes import macros, scalar
 from opshim.impls.opencl.runtime.memory import MAX_RANK, block_of, to_device
 from opshim.impls.opencl.runtime.pool import Block
+from opshim.impls.opencl.runtime.progress import builds
 from opshim.impls.opencl.runtime.recording import Launch, Varying
 
 _PACKAGE = Path(__file__).parents[1]
@@ -133,7 +134,8 @@ def _assemble(runtime: Runtime, source: str, defines: dict[str, Any]) -> str:
 class Program:
     def __init__(self, runtime: Runtime, source: str) -> None:
         self._runtime = runtime
-        self._program = compiler.build(runtime, source)
+        with builds.building():
+            self._program = compiler.build(runtime, source)
         self._kernels: dict[str, Any] = {}
         self._most_items: dict[str, int] = {}
 

@@ -1,0 +1,1 @@
+from tests.shared.whole_device import *  # noqa: F403
