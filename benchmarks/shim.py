@@ -1,4 +1,4 @@
-"""What opshim itself costs on a real backend: `python benchmarks/shim.py [--backend vulkan]`.
+"""What opshim itself costs on a real backend: `python -m benchmarks.shim [--backend vulkan]`.
 
 Each figure is a ratio of two timings that take turns, so that a busy machine slows both alike.
 """
@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opshim
+from benchmarks import workloads
 
 Context = Callable[[], AbstractContextManager[Any]]
 Timings = tuple[float, float, float]
@@ -89,6 +90,18 @@ def untraced_step(device: torch.device, rounds: int) -> Timings:
     return compare(step, nullcontext, 10, rounds, trace=False)
 
 
+def traced_step(device: torch.device, rounds: int, name: str) -> Timings:
+    """A whole step of a small workload. Its loss must be the CPU's, traced or not."""
+    sessions = [opshim.patch(report=False, trace=trace) for trace in (True, False)]
+    with sessions[0]:
+        step, reference = (workloads.make_step(name, to, small=True) for to in (device, "cpu"))
+    for session in sessions:
+        with session:
+            torch.testing.assert_close(step().cpu(), reference(), rtol=1e-3, atol=1e-4)
+    traced, untraced = (timer(lambda s=session: s, step, 2) for session in sessions)
+    return in_turns(traced, untraced, rounds)
+
+
 def traced_op(device: torch.device, rounds: int, op: Callable[..., torch.Tensor]) -> Timings:
     x, y = torch.randn(16).to(device), torch.ones(16).to(device)
     return compare(lambda: op(x, y), PassThrough, 300, rounds)
@@ -145,6 +158,8 @@ def main() -> None:
     traced = partial(traced_op, device, rounds)
     rows: dict[str, tuple[Callable[[], Timings], float]] = {
         "step, trace=False / no opshim": (lambda: untraced_step(device, rounds), 1.03),
+        "traced policy step / trace=False": (lambda: traced_step(device, rounds, "policy"), 1.1),
+        "traced gpt step / trace=False": (lambda: traced_step(device, rounds, "gpt"), 1.1),
         "traced add / pass-through mode": (lambda: traced(torch.add), 1.25),
         "traced mul_ / pass-through mode": (lambda: traced(torch.Tensor.mul_), 1.25),
         "traced view / pass-through mode": (lambda: traced(torch.Tensor.view_as), 1.25),

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 Row = tuple[str, str, int, float]  # op, kernel, launches, seconds
 
@@ -15,20 +14,21 @@ def profile(work: Callable[[], object], device: torch.device) -> list[Row]:
     return sorted(rows, key=lambda row: -row[3])
 
 
-class _Naming(TorchDispatchMode):
-    op = ""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.op = op.name().partition(".")[0]
-        return op(*args, **(kwargs or {}))
-
-
 def _opencl(work: Callable[[], object]) -> list[Row]:
     import pyopencl as cl
 
-    from opshim.impls.opencl.runtime.api import current, forget_plans
+    from opshim._torch.modes import Mode
+    from opshim.impls.opencl.runtime.api import current
 
-    runtime, naming = current(), _Naming()
+    # Under a mode that is not opshim's own, a linear layer would not be one op.
+    class Naming(Mode):
+        op = ""
+
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            self.op = op.name().partition(".")[0]
+            return op(*args, **(kwargs or {}))
+
+    runtime, naming = current(), Naming()
     usual = runtime.queue, runtime._enqueue
     events: dict[tuple[str, str], list[Any]] = defaultdict(list)
 
@@ -41,16 +41,12 @@ def _opencl(work: Callable[[], object]) -> list[Row]:
     timing = cl.command_queue_properties.PROFILING_ENABLE
     runtime.queue = cl.CommandQueue(runtime.context, runtime.device, timing)
     runtime._enqueue = enqueue
-    forget_plans()
     try:
         with naming:
-            work()
-            events.clear()
             work()
     finally:
         runtime.finish()
         runtime.queue, runtime._enqueue = usual
-        forget_plans()
     return [
         (*names, len(launches), sum(e.profile.end - e.profile.start for e in launches) / 1e9)
         for names, launches in events.items()

@@ -19,13 +19,18 @@ _PROFILE_ROWS = 24
 Figures = dict[str, Any]
 
 
-def error(values: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def error(values: Sequence[Tensor], expected: Sequence[Tensor], least: float = 1e-6) -> float:
     """The largest relative error of any tensor, by its norm. Infinite if there is a NaN."""
     norms = [x.double().norm().item() for x in expected]
-    floor = 1e-6 * max(norms)
+    floor = least * max(norms)
     differences = [(x.double() - y).norm().item() for x, y in zip(values, expected, strict=True)]
     errors = [d / (norm + floor) for d, norm in zip(differences, norms, strict=True)]
     return math.inf if any(map(math.isnan, errors)) else max(errors)
+
+
+def is_close(wrong: float, usual: float) -> bool:
+    """Whether an error is small, or of the order of the baseline's own."""
+    return wrong < math.inf and wrong <= max(_TOLERANCE, _TIMES_BASELINE * usual)
 
 
 def compare_workload(name: str, ours: Figures, theirs: Figures) -> Figures:
@@ -37,8 +42,7 @@ def compare_workload(name: str, ours: Figures, theirs: Figures) -> Figures:
         "ours": _plain(ours) | {"error": wrong},
         "baseline": _plain(theirs) | {"error": usual},
         "loss_error": max(losses),
-        "correct": all(loss <= _LOSS_TOLERANCE for loss in losses)
-        and wrong <= max(_TOLERANCE, _TIMES_BASELINE * usual),
+        "correct": all(loss <= _LOSS_TOLERANCE for loss in losses) and is_close(wrong, usual),
     }
 
 
@@ -60,7 +64,7 @@ def ratio(row: Figures) -> float:
     return row["ours"]["seconds"] / row["baseline"]["seconds"]
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [head, ["---"] * len(head), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -86,7 +90,7 @@ def _profile(title: str, side: Figures) -> str:
     total, count = sum(row[3] for row in rows), sum(row[2] for row in rows)
     cells = ([op, kernel, str(n), f"{s * 1e3:.3f}"] for op, kernel, n, s in rows[:_PROFILE_ROWS])
     summary = f"{title}: {total * 1e3:.2f} ms in {count} calls"
-    return f"{summary}\n\n{_table(['Op', 'Kernel', 'Calls', 'ms'], cells)}"
+    return f"{summary}\n\n{table(['Op', 'Kernel', 'Calls', 'ms'], cells)}"
 
 
 def markdown(results: Figures) -> str:
@@ -99,13 +103,13 @@ def markdown(results: Figures) -> str:
             [*_speed(name, row, on_cuda), f"{row['ours']['host_seconds'] * 1e3:.3g}"]
             for name, row in steps.items()
         ]
-        parts.append(_table(["Training step", *speed, "Host time, ms"], rows))
+        parts.append(table(["Training step", *speed, "Host time, ms"], rows))
         head = ["Workload", "Peak MiB", "Cold first step, s", "Warm first step, s", "Loss error"]
         rows = [_resources(name, row) for name, row in steps.items()]
-        parts.append(_table([*head, "Gradient error (baseline's)"], rows))
+        parts.append(table([*head, "Gradient error (baseline's)"], rows))
     if results["kernels"]:
         rows = [_speed(name, row, on_cuda) for name, row in results["kernels"].items()]
-        parts.append(_table(["Kernel", *speed], rows))
+        parts.append(table(["Kernel", *speed], rows))
     for name, row in steps.items():
         sides = {f"{name} on OpenCL": row["ours"], f"{name}, baseline": row["baseline"]}
         parts += [_profile(title, side) for title, side in sides.items() if "profile" in side]

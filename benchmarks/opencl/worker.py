@@ -15,7 +15,7 @@ import torch
 from benchmarks.opencl import kernels, training
 
 # Drivers keep compiled code too, so a cold start must empty their caches as well as opshim's.
-_CACHES = ("OPSHIM_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR", "NEO_CACHE_DIR")
+CACHES = ("OPSHIM_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR", "NEO_CACHE_DIR")
 
 
 class Job(NamedTuple):
@@ -27,17 +27,19 @@ class Job(NamedTuple):
     cache: Path | None = None  # None: the user's own
 
 
+def context() -> Any:
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check spoils CUDA for a fork
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])  # these take many seconds
+    return multiprocessing.get_context("forkserver")
+
+
 def run(job: Job) -> dict[str, Any]:
-    if "forkserver" in multiprocessing.get_all_start_methods():
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check spoils CUDA for a fork
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo"])  # these take many seconds
-    else:
-        context = multiprocessing.get_context("spawn")
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder) / "figures.pt"
-        process = context.Process(target=_work, args=(job, target))
+        process = context().Process(target=_work, args=(job, target))
         process.start()
         process.join()
         if process.exitcode:
@@ -49,7 +51,7 @@ def run(job: Job) -> dict[str, Any]:
 
 def _work(job: Job, target: Path) -> None:
     if job.cache:
-        os.environ.update({name: str(job.cache / name) for name in _CACHES})
+        os.environ.update({name: str(job.cache / name) for name in CACHES})
     with contextlib.ExitStack() as stack:
         if job.on_opencl:
             import opshim
@@ -58,7 +60,7 @@ def _work(job: Job, target: Path) -> None:
             name = f"OpenCL on {torch.opencl.get_device_name()}"
             session = stack.enter_context(opshim.patch(trace=False, report=False))
         else:
-            device, name = _baseline()
+            device, name = baseline()
         if job.part == "kernels":
             figures = {"kernels": kernels.measure(device, job.small)}
         elif job.first_step_only:
@@ -70,7 +72,7 @@ def _work(job: Job, target: Path) -> None:
     torch.save(figures | {"device": name, "cpu_ops": cpu_ops}, target)
 
 
-def _baseline() -> tuple[torch.device, str]:
+def baseline() -> tuple[torch.device, str]:
     if torch.cuda.is_available():
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         return torch.device("cuda"), f"CUDA on {torch.cuda.get_device_name()}"

@@ -194,6 +194,21 @@ def own_kernel(name: str, key: str) -> Kernel | None:
     return kernel if with_keyset else lambda _, *args, **kwargs: kernel(*args, **kwargs)
 
 
+def guard_test(key: str, *names: str) -> Callable[[], bool]:
+    """A quick test of whether a guard now stands before one of these kernels of opshim's."""
+    stacks = [_python_kernels.setdefault((name, key), []) for name in names]
+    return lambda: sum(map(len, stacks)) > len(stacks)
+
+
+def sole_kernel(name: str, key: str) -> Callable[[], Kernel | None] | None:
+    """Gives opshim's kernel for as long as a call with plain tensors would go straight to it."""
+    stack = _python_kernels.get((name, key))
+    if not stack or stack[0][1] or _is_foreign_python(name, key):
+        return None
+    kernel = stack[0][0]
+    return lambda: kernel if len(stack) == 1 else None
+
+
 def _reach(op: Op, key: str) -> Kernel:
     """The present kernel, as a function of a key set and the arguments, to outlast an override."""
     is_foreign = _is_foreign_python(op.name(), key)

@@ -19,6 +19,8 @@ SUPPORTED = hasattr(torch._C, "_acc") and torch.__version__ >= "2.11"
 point_at = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 _for_good = Kernels()
 storage_at = torch._C._construct_storage_from_data_pointer
+#: A tensor over another's storage, given sizes, strides and a shift. It checks no bounds.
+restrided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def slot_is_taken() -> bool:

@@ -13,6 +13,7 @@ from opshim._torch.arguments import map_tensors, tensors_in, with_tensors_for_nu
 from opshim._torch.dispatcher import Kernel, Kernels, has_kernel, registered
 from opshim._torch.ops import Op, lookup, watch_new_ops
 from opshim.compat.offload.tensors import Offloader
+from opshim.impls import opencl
 
 _KEYS = ("AutocastCUDA", "AutocastCPU")
 # Torch's table says which ops have a rule, but not which rule. Those not named here get float32.
@@ -65,24 +66,34 @@ def install(stack: ExitStack, offloader: Offloader) -> None:
 def _casting(name: str, short: str, offloader: Offloader, key: str) -> Kernel:
     without_autocast, device_type = autocast.excluding(key), offloader.device_type
 
+    limits = offloader.limits
+
     def is_eligible(tensor: Tensor) -> bool:
         floating = tensor.is_floating_point() and tensor.dtype is not torch.float64
         return floating and tensor.device.type == device_type
 
     def cast(values: Any, dtype: torch.dtype) -> Any:
-        return map_tensors(lambda x: x.to(dtype) if is_eligible(x) else x, values)
+        return map_tensors(
+            lambda x: x.to(dtype) if x.dtype is not dtype and is_eligible(x) else x, values
+        )
+
+    op: Any = None
+    folded = opencl.with_casts(name, offloader.router.backend)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        op: Any = lookup(name)
+        nonlocal op
+        op = op or lookup(name)  # Looking up hundreds of ops at the start would be slow.
         dtype = torch.float32
         if op.namespace != "aten" and (declared := autocast.declared_dtype(op)):
-            dtype = offloader.limits.lowered(declared)
+            dtype = limits.lowered(declared)
         elif short in _LOWERED:
-            dtype = offloader.limits.lowered(torch.get_autocast_dtype(device_type))
+            dtype = limits.lowered(torch.get_autocast_dtype(device_type))
         elif short in _WIDENED:
-            given = [t.dtype for t in tensors_in((*args, *kwargs.values())) if is_eligible(t)]
-            dtype = reduce(torch.promote_types, given, given[0] if given else dtype)
+            seen = [t.dtype for t in tensors_in((*args, *kwargs.values())) if is_eligible(t)]
+            dtype = reduce(torch.promote_types, seen, seen[0] if seen else dtype)
         with without_autocast():
+            if folded and (result := folded(dtype, *args)) is not None:
+                return result
             cast_args, kwargs = cast((with_tensors_for_numbers(op, args), kwargs), dtype)
             result = op(*cast_args, **kwargs)
             # Torchvision's rules hand the results back in the dtype of the image.

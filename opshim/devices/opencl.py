@@ -15,8 +15,8 @@ from opshim._torch.ops import Op
 from opshim._torch.printing import format_on_host
 from opshim._torch.python_device import storage_at, tensor_over
 from opshim.backends import live
-from opshim.devices import skeleton
-from opshim.impls.opencl.kernels import table, transfers
+from opshim.devices import skeleton, views
+from opshim.impls.opencl.kernels import composed, table, transfers
 from opshim.impls.opencl.runtime import context, platforms, registry, timing
 from opshim.impls.opencl.runtime.dtypes import C_TYPES
 from opshim.impls.opencl.runtime.pool import Block
@@ -145,6 +145,7 @@ def open_device(index: int | None = None) -> torch.device:
     context.embed(opened)
     format_on_host(DEVICE_TYPE)
     kernels = tensors.kernels() | {op.name(): _native(op, run) for op, run in table().items()}
+    kernels |= views.kernels() | composed.kernels()
     for name, kernel in kernels.items():
         _kernels.register(name, _KEY, kernel)
     for op, function in registry.COMPOSITES.items():

@@ -1,6 +1,7 @@
 """The dispatch mode: it sees each op that the model calls, counts it, and rescues it."""
 
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from opshim._torch.arguments import accelerator_in
-from opshim._torch.dispatcher import IMPLICIT, composite_kernel, has_kernel
+from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel, sole_kernel
 from opshim._torch.modes import Mode, count_versions, honour_lazy_bits
 from opshim._torch.ops import Op, direct
 from opshim._torch.schema import describe
+from opshim._torch.shortcuts import active_modes, is_plain
 from opshim.routing import Router
 from opshim.routing.call_sites import with_phase
 from opshim.routing.recording import LOCATED_CALLS
@@ -30,7 +32,11 @@ class _Watch:
         self.router = router
         self.tally = router.native_tally(op)
         rescuer = router.helper(Rescuer)
-        rescue = partial(rescuer.call, op, rescuer.history(op), direct(op))
+        native, key = direct(op), router.backend.key
+        # A factory's tensors do not say where it runs.
+        if router.backend.native_route == "opencl" and not has_kernel(op.name(), "BackendSelect"):
+            native = _without_dispatcher(native, sole_kernel(op.name(), key))
+        rescue = partial(rescuer.call, op, rescuer.history(op), native)
         self.rescue = in_flight.announcing(op, rescue)
         self.verify = None
         if router.options.verify:
@@ -46,6 +52,30 @@ class _Watch:
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return self.rescue(args, kwargs)
+
+
+def _without_dispatcher(op: Kernel, find: Callable[[], Kernel | None] | None) -> Kernel:
+    """The op, calling its Python kernel directly where the dispatcher would do nothing else."""
+    if find is None:
+        return op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kernel = find()
+        if kernel is None or kwargs or active_modes():
+            return op(*args, **kwargs)
+        for value in args:
+            if type(value) is list:
+                if value and not isinstance(value[0], int) and not _are_plain(value):
+                    return op(*args)
+            elif isinstance(value, Tensor) and not is_plain(value):
+                return op(*args)
+        return kernel(*args)
+
+    return call
+
+
+def _are_plain(values: list[Any]) -> bool:
+    return all(is_plain(value) for value in values if isinstance(value, Tensor))
 
 
 class Tracer(Mode):

@@ -85,7 +85,26 @@ def test_recurrent_layers(device, kind, options):
     assert_trains_alike(kind(4, 6, **options), loss_of, device)
 
 
-def test_an_lstm_has_a_second_derivative_and_an_output_to_change(device):
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("both", [False, True])
+def test_packed_sequences_of_changing_lengths(device, kind, both):
+    torch.manual_seed(0)
+    model, x = kind(4, 6, 2, bidirectional=both), torch.randn(35, 3, 4)
+    for lengths in ([35, 2, 17], [1, 33, 33]):
+
+        def loss_of(model, device, lengths=lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(x.to(device), lengths, enforce_sorted=False)
+            output, last = model(packed)
+            # Given as the first state too, so that its gradient is checked.
+            states = model(packed, last)[1]
+            return output.data.cumsum(0).tanh().mean() + sum((s * s).mean() for s in states)
+
+        report = assert_trains_alike(model, loss_of, device, verify=both)
+        assert rows(report, op=f"opshim::{kind.__name__.lower()}_scan") and not report.gaps
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_has_a_second_derivative_and_an_output_to_change(device, kind):
     torch.manual_seed(0)
     host = torch.randn(3, 2, 4)
 
@@ -95,7 +114,7 @@ def test_an_lstm_has_a_second_derivative_and_an_output_to_change(device):
         return (slope * slope).mean() + model(x)[0].relu_().mean()
 
     with torch.backends.mkldnn.flags(enabled=False):
-        assert_trains_alike(nn.LSTM(4, 6), loss_of, device)
+        assert_trains_alike(kind(4, 6), loss_of, device)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])

@@ -44,6 +44,15 @@ def fused(op: Op) -> Callable[..., Any] | None:
     return registry.COMPOSITES[op]
 
 
+def with_casts(name: str, backend: Backend) -> Callable[..., Any] | None:
+    """The op as a function that takes autocast's dtype first. It gives None if it cannot cast."""
+    if name != "aten::linear" or backend.native_route != "opencl":
+        return None
+    from opshim.impls.opencl.kernels import linear
+
+    return linear.lowered
+
+
 def find(op: Op, backend: Backend, forced: bool) -> Callable[..., Any] | None:
     """A function that serves `op` on the backend's tensors through OpenCL, or raises Declined.
 

@@ -91,7 +91,6 @@ def test_attention_is_one_op_unless_it_cannot_be(device):
     with opshim.patch(report=False):
         assert fused()
         assert fused(shared=2, enable_gqa=True)
-        assert not fused(dropout_p=0.5)
         assert not fused(torch.zeros(4, 4, device=device, requires_grad=True))
         with sdpa_kernel(SDPBackend.MATH):
             assert not fused()
@@ -103,3 +102,42 @@ def test_attention_with_shared_heads_and_a_learned_mask(device):
 
     check(device, shared, *heads(5, 6, shared=2))
     check(device, F.scaled_dot_product_attention, *heads(5, 6), torch.randn(5, 6))
+
+
+@pytest.mark.parametrize("shape", [None, (2, 1, 1, 6), (1, 6), (2, 4, 1, 6)], ids=str)
+def test_one_query_with_shared_heads(device, shape):
+    mask = shape and torch.rand(shape) > 0.3
+
+    def run(*tensors):
+        moved = shape and mask.to(tensors[0].device)
+        return F.scaled_dot_product_attention(*tensors, moved, enable_gqa=True)
+
+    check(device, run, *heads(1, 6, shared=2))
+
+
+@pytest.mark.parametrize("options", [{}, {"verify": True}], ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_with_dropout(device, monkeypatch, masked, options):
+    monkeypatch.setattr(attention, "scratch_elements", lambda limits: 100)
+    mask = torch.rand(6, 7) > 0.3 if masked else torch.ones(6, 7, dtype=torch.bool).tril()
+    mask[1] &= not masked  # a query that sees nothing
+    torch.manual_seed(0)
+    kept = torch.empty(2, 4, 6, 7, dtype=torch.bool, device=device).bernoulli_(0.75).cpu()
+
+    def run(query, key, value):
+        if query.is_cpu:
+            scores = query @ key.mT / 8**0.5 + mask.log()
+            return (torch.ops.aten._safe_softmax(scores, 3) * kept / 0.75) @ value
+        torch.manual_seed(0)
+        given = mask.to(device) if masked else None
+        out = F.scaled_dot_product_attention(query, key, value, given, 0.25, not masked)
+        assert "AttentionDropout" in out.grad_fn.name()
+        return out.mul_(1)
+
+    def slope(*tensors):
+        return torch.autograd.grad(run(*tensors).square().sum(), tensors[0], create_graph=True)[0]
+
+    with opshim.patch(report=False, **options) as session:
+        check(device, run, *heads(6, 7))
+        check(device, slope, *heads(6, 7))
+    assert not session.report.gaps

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._torch.shortcuts import may_fuse
+from opshim.impls.opencl.kernels import attention_dropout
 from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_floats
 from opshim.impls.opencl.products import flash, tuning
 from opshim.impls.opencl.products.attention import Attention
@@ -37,20 +39,41 @@ def scaled_dot_product_attention(
     keys, values, mask = key, value, attn_mask
     if options.get("enable_gqa") and _shares_heads(query, key, value):
         copies = query.shape[1] // key.shape[1]
+        if query.shape[2] == 1 and not is_causal and _is_one_row(mask):
+            # The heads that share a key are then so many queries of it, and nothing is copied.
+            grouped = query.reshape(len(query), -1, copies, query.shape[3])
+            found = scaled_dot_product_attention(grouped, key, value, mask, dropout_p, **options)
+            return found.reshape(query.shape)
         keys, values = (
             x.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in (key, value)
         )
     if mask is not None and mask.dtype is torch.bool and query.is_floating_point():
-        mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
+        mask = mask.log().to(query.dtype)  # 0 where it is true, and minus infinity elsewhere
     if (
-        dropout_p
+        (dropout_p and not (0 < dropout_p < 1 and _may_drop(query, key, value, mask)))
         or not torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets it for every device
         or not _fits(query, keys, values, mask)
         or (mask is not None and (is_causal or mask.requires_grad))
     ):
         return _WHOLE.decompose(query, key, value, attn_mask, dropout_p, is_causal, **options)
     scale = options.get("scale")
-    return _FUSED(query, keys, values, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+    if not dropout_p:
+        return _FUSED(query, keys, values, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+    kept = query.new_empty((*query.shape[:3], keys.shape[2]), dtype=torch.bool)
+    kept.bernoulli_(1 - dropout_p)
+    scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
+    settings = mask, kept, is_causal, scale, 1 / (1 - dropout_p)
+    return attention_dropout.AttentionDropout.apply(query, keys, values, *settings)
+
+
+def _may_drop(query: Tensor, *others: Tensor | None) -> bool:
+    # This function serves other backends too, which have no kernel for that op.
+    return query.device.type == "opencl" and may_fuse(query, *others)
+
+
+def _is_one_row(mask: Tensor | None) -> bool:
+    """Whether all heads and queries have the same mask."""
+    return mask is None or (mask.dim() in (2, 4) and all(n == 1 for n in mask.shape[-3:-1]))
 
 
 def _shares_heads(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -1,13 +1,12 @@
 """Convolutions of one to three dimensions, plain or transposed, and their gradients."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.kernels._checks import expect, expect_alike
+from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_alike
 from opshim.impls.opencl.products import windows, winograd
 from opshim.impls.opencl.products.windows import Window
 from opshim.impls.opencl.runtime.api import aten, kernel, zeros
@@ -78,22 +77,23 @@ class _Convolution:
             return zeros(self._weight.shape, grad.dtype)
         image, other = map(self._plain, (grad, self._x) if self._transposed else (self._x, grad))
         shape = self._planar(self._weight.shape)
-        method = self._method(image.shape)
-        return self._restored(method.backward_weight(image, other, self._window, shape[2:]))
+        return self._run("backward_weight", image.shape, shape, image, other)
 
     def _apply(self, x: Tensor, bias: Tensor | None, shape: Sizes, backwards: bool) -> Tensor:
         if not len(x):
             return zeros(shape, x.dtype)
         x, shape = self._plain(x), self._planar(shape)
-        run = self._method(shape).backward_image if backwards else self._method(x.shape).forward
+        name, image = ("backward_image", shape) if backwards else ("forward", x.shape)
         bias = None if bias is None else bias.contiguous()
-        return self._restored(run(x, self._plain(self._weight), bias, self._window, shape[2:]))
+        return self._run(name, image, shape, x, self._plain(self._weight), bias)
 
-    def _method(self, image: Sizes) -> ModuleType:
-        weight = self._weight
-        return (
-            winograd if winograd.suits(image, weight.shape, weight.dtype, self._window) else windows
-        )
+    def _run(self, name: str, image: Sizes, shape: Sizes, *tensors: Tensor | None) -> Tensor:
+        dtype = self._weight.dtype
+        method: Any = windows
+        # 16-bit floats are computed in float32 anyway, and Winograd's gain outweighs the casts.
+        if winograd.suits(image, self._weight.shape, accumulator(dtype), self._window):
+            method, tensors = winograd, tuple(x if x is None else x.float() for x in tensors)
+        return self._restored(getattr(method, name)(*tensors, self._window, shape[2:]).to(dtype))
 
     def _planar(self, shape: Sizes) -> Sizes:
         return (*shape[:2], 1, shape[2]) if self._is_line else shape

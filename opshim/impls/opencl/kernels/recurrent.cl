@@ -1,5 +1,6 @@
 // LSTM and GRU cells. A work-item has one unit of one row; a row holds its gates side by side.
 // The workspaces are laid out as CUDA's are. An absent tensor is a null pointer.
+// `later_h` and `later_c` are what the next step adds to the gradients of this one's states.
 #define C T_C
 #define OR_ZERO(p, i) ((p) ? T_LOAD(p, i) : 0)
 #define PLACE(gates)                                        \
@@ -30,13 +31,15 @@ __kernel void lstm(OUT(T, hy), OUT(T, cy), OUT(T, kept), IN(T, input), IN(T, hid
 }
 
 __kernel void lstm_backward(OUT(T, grad_gates), OUT(T, grad_cx), IN(T, grad_hy), IN(T, grad_cy),
-                            IN(T, cx), IN(T, cy), IN(T, kept), int count, int width) {
+                            IN(T, cx), IN(T, cy), IN(T, kept), IN(T, later_h), IN(T, later_c),
+                            int count, int width) {
     SEEK(grad_gates); SEEK(grad_cx); SEEK(grad_hy); SEEK(grad_cy); SEEK(cx); SEEK(cy); SEEK(kept);
+    SEEK(later_h); SEEK(later_c);
     PLACE(4);
     C admit = T_LOAD(kept, at), forget = T_LOAD(kept, at + width);
     C candidate = T_LOAD(kept, at + 2 * width), emit = T_LOAD(kept, at + 3 * width);
-    C squashed = tanh(T_LOAD(cy, i)), grad_h = OR_ZERO(grad_hy, i);
-    C grad_c = grad_h * emit * (1 - squashed * squashed) + OR_ZERO(grad_cy, i);
+    C squashed = tanh(T_LOAD(cy, i)), grad_h = OR_ZERO(grad_hy, i) + OR_ZERO(later_h, i);
+    C grad_c = grad_h * emit * (1 - squashed * squashed) + OR_ZERO(grad_cy, i) + OR_ZERO(later_c, i);
     T_STORE(grad_gates, at, grad_c * candidate * (1 - admit) * admit);
     T_STORE(grad_gates, at + width, grad_c * T_LOAD(cx, i) * (1 - forget) * forget);
     T_STORE(grad_gates, at + 2 * width, grad_c * admit * (1 - candidate * candidate));
@@ -62,12 +65,12 @@ __kernel void gru(OUT(T, hy), OUT(T, kept), IN(T, input), IN(T, hidden), IN(T, h
 }
 
 __kernel void gru_backward(OUT(T, grad_input), OUT(T, grad_hidden), OUT(T, grad_hx),
-                           IN(T, grad_hy), IN(T, kept), int count, int width) {
-    SEEK(grad_input); SEEK(grad_hidden); SEEK(grad_hx); SEEK(grad_hy); SEEK(kept);
+                           IN(T, grad_hy), IN(T, kept), IN(T, later_h), int count, int width) {
+    SEEK(grad_input); SEEK(grad_hidden); SEEK(grad_hx); SEEK(grad_hy); SEEK(kept); SEEK(later_h);
     PLACE(3);
     int from = (i - unit) * 5 + unit;
     C reset = T_LOAD(kept, from), keep = T_LOAD(kept, from + width);
-    C fresh = T_LOAD(kept, from + 2 * width), grad = T_LOAD(grad_hy, i);
+    C fresh = T_LOAD(kept, from + 2 * width), grad = T_LOAD(grad_hy, i) + OR_ZERO(later_h, i);
     C grad_keep = grad * (T_LOAD(kept, from + 3 * width) - fresh) * (1 - keep) * keep;
     C grad_fresh = grad * (1 - keep) * (1 - fresh * fresh);
     C grad_reset = grad_fresh * T_LOAD(kept, from + 4 * width) * (1 - reset) * reset;

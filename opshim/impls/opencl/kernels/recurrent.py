@@ -8,6 +8,7 @@ from opshim.impls.opencl.kernels._checks import expect, expect_floats
 from opshim.impls.opencl.runtime.api import aten, empty, kernel, program
 
 Maybe = Tensor | None
+_ABSENT = None, 2, 1
 
 
 def _cell(
@@ -42,7 +43,9 @@ def lstm_cell_backward(
     if grad_hy is None and grad_cy is None:
         return None, None, None
     states = [(tensor, 2, 1) for tensor in (grad_hy, grad_cy, cx, cy)]
-    grad_gates, grad_cx = _cell("lstm_backward", cx, (4, 1), *states, (kept, 2, 4))
+    grad_gates, grad_cx = _cell(
+        "lstm_backward", cx, (4, 1), *states, (kept, 2, 4), _ABSENT, _ABSENT
+    )
     return grad_gates, grad_cx, grad_gates.sum(0) if has_bias else None
 
 
@@ -56,5 +59,5 @@ def gru_cell(
 
 @kernel(aten._thnn_fused_gru_cell_backward.default)
 def gru_cell_backward(grad: Tensor, kept: Tensor, has_bias: bool) -> tuple[Maybe, ...]:
-    grads = _cell("gru_backward", grad, (3, 3, 1), (grad, 2, 1), (kept, 2, 5))
+    grads = _cell("gru_backward", grad, (3, 3, 1), (grad, 2, 1), (kept, 2, 5), _ABSENT)
     return *grads, *(each.sum(0) if has_bias else None for each in grads[:2])

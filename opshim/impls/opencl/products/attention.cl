@@ -35,6 +35,9 @@ static inline T_C4 scores_at(__global const T *scores, __global const T *mask, c
 }
 
 #define SCORES(j) scores_at(scores + start, mask, mask_start, s.mask_key, j, seen)
+// What dropout multiplies four weights by, from key j on.
+#define KEPT(j) (j < seen && kept[row * s.keys + j] ? boost : 0)
+#define DROPOUT(j) (kept ? (T_C4)(KEPT(j), KEPT(j + 1), KEPT(j + 2), KEPT(j + 3)) : (T_C4)(1))
 #define ADD(x, y) ((x) + (y))
 #define ACROSS_LANES(value, combine)                                    \
     if (LANES > 1) {                                                    \
@@ -48,8 +51,8 @@ static inline T_C4 scores_at(__global const T *scores, __global const T *mask, c
 
 // Turns scores into weights. As on the CPU, a query that sees no key gets weights of zero.
 __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void weigh(
-    OUT(T, scores), IN(T, mask), OUT(T, logsumexp), const Rows s) {
-    SEEK(scores); SEEK(mask); SEEK(logsumexp);
+    OUT(T, scores), IN(T, mask), OUT(T, logsumexp), IN(uchar, kept), const T boost, const Rows s) {
+    SEEK(scores); SEEK(mask); SEEK(logsumexp); SEEK(kept);
     FIND_ROW;
     T most = -INFINITY, total = 0;
     for (int j = 4 * lane; j < seen; j += 4 * LANES) {
@@ -66,20 +69,23 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void weigh(
     if (total == 0) total = 1;
     const T share = 1 / total;
     for (int j = 4 * lane; j < written; j += 4 * LANES)
-        T_STORE4(scores, start + j, exp(SCORES(j) - most) * share);
+        T_STORE4(scores, start + j, exp(SCORES(j) - most) * share * DROPOUT(j));
     if (row < s.rows && lane == 0) logsumexp[row] = most + log(total);
 }
 
 // Turns scores into weights again, and the weights' gradient into that of the scores.
 __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void weigh_backward(
-    OUT(T, scores), OUT(T, grads), IN(T, mask), IN(T, logsumexp), IN(T, expected), const Rows s) {
-    SEEK(scores); SEEK(grads); SEEK(mask); SEEK(logsumexp); SEEK(expected);
+    OUT(T, scores), OUT(T, grads), IN(T, mask), IN(T, logsumexp), IN(T, expected),
+    IN(uchar, kept), const T boost, const Rows s) {
+    SEEK(scores); SEEK(grads); SEEK(mask); SEEK(logsumexp); SEEK(expected); SEEK(kept);
     FIND_ROW;
     for (int j = 4 * lane; j < written; j += 4 * LANES) {
         T_C4 weight = 0, grad = 0;
         if (j < seen) {
             weight = exp(SCORES(j) - logsumexp[row]);
-            grad = weight * (T_LOAD4(grads, start + j) - expected[row]);
+            const T_C4 factor = DROPOUT(j);
+            grad = weight * (T_LOAD4(grads, start + j) * factor - expected[row]);
+            weight *= factor;
             grad = (T_C4)(grad.x, j + 1 < seen ? grad.y : 0, j + 2 < seen ? grad.z : 0,
                           j + 3 < seen ? grad.w : 0);
         }

@@ -16,7 +16,7 @@ from torch import Tensor
 from opshim.impls.opencl.products.contraction import Triangle, ceil_div
 from opshim.impls.opencl.products.matrices import multiply
 from opshim.impls.opencl.products.schedules import TRIANGLE_REACH, scratch_elements
-from opshim.impls.opencl.runtime.api import empty, empty_like, limits, program, shrinking
+from opshim.impls.opencl.runtime.api import empty, empty_like, limits, program, scalar, shrinking
 
 _ROWS = struct.Struct("10i")
 
@@ -31,6 +31,8 @@ class Attention:
     mask: Tensor | None  # added to the scores, and of their shape
     causal: bool
     scale: float
+    kept: Tensor | None = None  # which weights dropout keeps: contiguous, of the scores' shape
+    boost: float = 1.0  # what it multiplies them by
 
     def forward(self) -> tuple[Tensor, ...]:
         """The output, laid out as the query is, and each row's logsumexp."""
@@ -83,8 +85,8 @@ class Attention:
         samples, heads = self.query.shape[:2]
         for index in itertools.product(_pieces(samples, room // heads), _pieces(heads, room)):
             query, key, value = self.query[index], self.key[index], self.value[index]
-            mask = None if self.mask is None else self.mask[index]
-            yield index, replace(self, query=query, key=key, value=value, mask=mask)
+            mask, kept = (None if x is None else x[index] for x in (self.mask, self.kept))
+            yield index, replace(self, query=query, key=key, value=value, mask=mask, kept=kept)
 
     @property
     def _pitch(self) -> int:
@@ -114,7 +116,8 @@ class Attention:
             LANES=lanes,
             REACH=TRIANGLE_REACH,
         )
-        built.launch(kernel, ceil_div(rows * lanes, items), items, scores, *tensors, sizes)
+        arguments = scores, *tensors, self.kept, scalar(self.boost, scores.dtype), sizes
+        built.launch(kernel, ceil_div(rows * lanes, items), items, *arguments)
 
 
 def _pieces(count: int, most: int) -> list[slice]:

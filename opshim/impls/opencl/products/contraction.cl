@@ -54,23 +54,23 @@ static inline Share share_of(const Grid grid) {
 }
 
 static inline T_C a_value(const Problem *p, const uint row, const Step k) {
-    return T_LOAD(p->a, row + a_step(p, k));
+    return READ(TA, p->a, row + a_step(p, k));
 }
 
 static inline T_C b_value(const Problem *p, const BRow row, const Step k) {
-    return b_exists(p, row, k) ? T_LOAD(p->b, b_offset(p, row, k)) : (T_C)0;
+    return b_exists(p, row, k) ? READ(TB, p->b, b_offset(p, row, k)) : (T_C)0;
 }
 
 // As in BLAS, a beta of 0 means that the bias is not read, so its NaNs do not spread.
 static inline void put(const Problem *p, const int i, const int j, const int column,
                        const T_C sum) {
     T_C value = p->alpha * sum;
-    if (p->beta != 0) value += p->beta * T_LOAD(p->bias, bias_offset(p, i, j));
-    T_STORE(p->c, c_row(p, i) + column, value);
+    if (p->beta != 0) value += p->beta * READ(TD, p->bias, bias_offset(p, i, j));
+    TC_STORE(p->c, c_row(p, i) + column, AS_T(TC, value));
 }
 
 __kernel void finish(
-    IN_RESTRICT(T, a), IN_RESTRICT(T, b), OUT(T, c), IN(T, bias), OUT_RESTRICT(T_C, partial),
+    IN_RESTRICT(TA, a), IN_RESTRICT(TB, b), OUT(TC, c), IN(TD, bias), OUT_RESTRICT(T_C, partial),
     const T_C alpha, const T_C beta, const Geometry geometry, const Grid grid) {
     SEEK(a); SEEK(b); SEEK(c); SEEK(bias); SEEK(partial);
     const uint area = grid.m * grid.n, index = get_global_id(0);

@@ -14,6 +14,7 @@ from opshim.impls.opencl.runtime.memory import check_size
 
 _GRID = struct.Struct("7i")
 _THIN_SLOWDOWN = 32  # the thin loop loads an operand for nearly every product
+_NARROW = {None: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class Triangle(enum.IntEnum):
@@ -66,6 +67,14 @@ class Contraction:
     alpha: float = 1
     beta: float = 1
     triangle: Triangle = Triangle.NONE
+    #: The 16-bit dtype to which its float32 tensors are rounded, if it has any such.
+    narrow: torch.dtype | None = None
+
+    @property
+    def dtypes(self) -> dict[str, Any]:
+        tensors = self.a, self.b, self.c, self.c if self.bias is None else self.bias
+        own = {f"T{name}": x.dtype for name, x in zip("ABCD", tensors, strict=True)}
+        return {"T": self.narrow or self.c.dtype, "NARROW": _NARROW[self.narrow], **own}
 
     @property
     def form(self) -> Form:
@@ -106,7 +115,7 @@ def ceil_div(x: int, y: int) -> int:
 
 
 def defines_for(work: Contraction, tile: Tile) -> dict[str, Any]:
-    defines = dict(work.defines, T=work.c.dtype, BM=tile.m, BN=tile.n, BK=tile.k)
+    defines = dict(work.defines, **work.dtypes, BM=tile.m, BN=tile.n, BK=tile.k)
     defines |= {"TM": tile.item_m, "TN": tile.item_n}
     if tile.loop != "tiled":
         return defines | {"A_WIDTH": 1, "B_WIDTH": 1, "A_ALONG_K": 0, "B_ALONG_K": 0}

@@ -21,6 +21,7 @@ def suits(call: Attention) -> bool:
     device = limits()
     return (
         not device.is_cpu
+        and call.kept is None
         and device.max_group >= _ITEMS
         and _depth() > 0
         and call.query.dtype is torch.float32

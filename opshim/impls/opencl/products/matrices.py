@@ -1,7 +1,9 @@
 """Products of strided matrices."""
 
 import struct
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from opshim.impls.opencl.products import clblast, tuning
@@ -20,15 +22,19 @@ def multiply(
     beta: float = 1,
     out: Tensor | None = None,
     triangle: Triangle = Triangle.NONE,
+    precision: torch.dtype | None = None,
 ) -> Tensor:
     """alpha * a @ b + beta * bias, for matrices with up to two batch dimensions and any strides.
 
     `out` must not overlap an input: while a product is tuned, it is written many times.
+    With a 16-bit `precision` any of the tensors may be float32, and is rounded to it.
     """
     if out is None:
         out = empty((*a.shape[:-1], b.shape[-1]), a.dtype)
     work = describe(a, b, out, bias, alpha, beta, triangle)
-    if not clblast.run_if_faster(work):
+    if precision and any(x is not None and x.dtype is not precision for x in (a, b, bias, out)):
+        tuning.run(replace(work, narrow=precision))
+    elif not clblast.run_if_faster(work):
         tuning.run(work)
     return out
 

@@ -13,7 +13,7 @@ static inline void deliver(const Problem *p, const Grid grid, const Share share,
 }
 
 __kernel __attribute__((reqd_work_group_size(TEAMS * BK, 1, 1))) void contract(
-    IN_RESTRICT(T, a), IN_RESTRICT(T, b), OUT(T, c), IN(T, bias), OUT_RESTRICT(T_C, partial),
+    IN_RESTRICT(TA, a), IN_RESTRICT(TB, b), OUT(TC, c), IN(TD, bias), OUT_RESTRICT(T_C, partial),
     const T_C alpha, const T_C beta, const Geometry geometry, const Grid grid) {
     SEEK(a); SEEK(b); SEEK(c); SEEK(bias); SEEK(partial);
     const Share share = share_of(grid);

@@ -30,17 +30,17 @@
     UNROLLED(int s = 0; s < STEP_COUNT(X); s++) UNROLLED(int r = 0; r < ROW_COUNT(X); r++)
 
 #if A_WIDTH == 4
-#define A_READ(row, k) T_LOAD4(p.a, (row) + a_step(&p, k))
+#define A_READ(row, k) READ4(TA, p.a, (row) + a_step(&p, k))
 #else
 #define A_READ(row, k) (T_C4)(a_value(&p, row, k))
 #endif
 #if B_WIDTH == 4
-#define B_READ(row, k) T_LOAD4(p.b, b_offset(&p, row, k))
+#define B_READ(row, k) READ4(TB, p.b, b_offset(&p, row, k))
 #elif SELECT_LOADS
 // AMD's compiler makes a branch of each guarded load, and then spills the sums around them.
 static inline T_C b_selected(const Problem *p, const BRow row, const Step k) {
     const bool exists = b_exists(p, row, k);
-    const T_C value = T_LOAD(p->b, exists ? b_offset(p, row, k) : p->b_origin);
+    const T_C value = READ(TB, p->b, exists ? b_offset(p, row, k) : p->b_origin);
     return exists ? value : (T_C)0;
 }
 #define B_READ(row, k) (T_C4)(b_selected(&p, row, k))
@@ -105,7 +105,7 @@ static inline T_C b_selected(const Problem *p, const BRow row, const Step k) {
     UNROLLED(int patch = 0; patch < TN / 4; patch++) \
     UNROLLED(int row = 0; row < TM; row++) if (I < grid.m && J < grid.n)
 #define EACH_LANE UNROLLED(int e = 0; e < 4; e++) if (J + e < grid.n)
-#define BIAS(i, j) T_LOAD(p.bias, (uint)bias_offset(&p, min(i, grid.m - 1), min(j, grid.n - 1)))
+#define BIAS(i, j) READ(TD, p.bias, (uint)bias_offset(&p, min(i, grid.m - 1), min(j, grid.n - 1)))
 #define BIAS4(i) (T_C4)(BIAS(i, J), BIAS(i, J + 1), BIAS(i, J + 2), BIAS(i, J + 3))
 
 static inline T_C part(const T_C4 v, const int i) {
@@ -113,7 +113,7 @@ static inline T_C part(const T_C4 v, const int i) {
 }
 
 __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void contract(
-    IN_RESTRICT(T, a), IN_RESTRICT(T, b), OUT(T, c), IN(T, bias), OUT_RESTRICT(T_C, partial),
+    IN_RESTRICT(TA, a), IN_RESTRICT(TB, b), OUT(TC, c), IN(TD, bias), OUT_RESTRICT(T_C, partial),
     const T_C alpha, const T_C beta, const Geometry geometry, const Grid grid) {
     SEEK(a); SEEK(b); SEEK(c); SEEK(bias); SEEK(partial);
     __local T_C4 storage[2 * SLAB / 4];
@@ -190,9 +190,10 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void contract(
         UNROLLED(int e = 0; e < 4; e++) columns[patch][e] = c_column(&p, J + e);
     EACH_SUM {
 #if C_WIDTH == 4
-        T_STORE4(p.c, (uint)(c_row(&p, I) + columns[patch][0]), sums[row][patch]);
+        TC_STORE4(p.c, (uint)(c_row(&p, I) + columns[patch][0]), AS_T4(TC, sums[row][patch]));
 #else
-        EACH_LANE T_STORE(p.c, (uint)(c_row(&p, I) + columns[patch][e]), part(sums[row][patch], e));
+        EACH_LANE TC_STORE(p.c, (uint)(c_row(&p, I) + columns[patch][e]),
+                           AS_T(TC, part(sums[row][patch], e)));
 #endif
     }
 }

@@ -164,7 +164,7 @@ def _rough(sizes: Sequence[int]) -> list[int]:
 def key_of(work: Contraction) -> str:
     sizes = _rough((work.m, work.n, work.k, work.batches))
     layout = [*map(int, (*work.a_access, *work.b_access)), work.c_width, int(work.triangle)]
-    return f"{work.operands} {dict(work.defines)} {work.c.dtype} {layout} {sizes}"
+    return f"{work.operands} {dict(work.defines)} {[*work.dtypes.values()]} {layout} {sizes}"
 
 
 def _tuned(work: Contraction, possible: Sequence[Schedule]) -> Schedule:

@@ -1,0 +1,1 @@
+"""Models from real libraries on the OpenCL device, beside CUDA eager."""

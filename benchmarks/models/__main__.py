@@ -1,0 +1,90 @@
+"""Times a step of each model on the OpenCL device and on CUDA, and checks its gradients.
+
+Each model has a process. They check and build side by side, and are timed one at a time.
+The exit status is 1 if a model failed, a gradient is wrong, or an op ran on the CPU.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.models import case, makers, tables
+from benchmarks.opencl import worker
+from opshim._base.files import write_atomic
+
+_NAMES = (*makers.LIBRARIES, *makers.RECURRENT, *workloads.NAMES)
+_GPU_BYTES_EACH = 5 << 30  # about what a model needs in float32
+
+
+class Workers:
+    """A process for each model. One that fails is noted and left out from then on."""
+
+    def __init__(self, names: list[str], failures: list[str]) -> None:
+        self._pools = {name: ProcessPoolExecutor(1, worker.context()) for name in names}
+        self._failures = failures
+
+    def call(self, at_once: int, method: str, *args: Any, only: str = "") -> dict[str, Any]:
+        def one(name: str) -> Any:
+            try:
+                return self._pools[name].submit(case.call, name, method, *args).result()
+            except Exception as error:
+                traceback.print_exc()
+                self._failures.append(f"FAILED: {name}, in {method or 'making'}: {error!r:.200}")
+                self._pools.pop(name).shutdown()
+
+        names, start = [only] if only else list(self._pools), time.monotonic()
+        with ThreadPoolExecutor(max(at_once, 1)) as threads:
+            found = dict(zip(names, threads.map(one, names), strict=True))
+        print(f"{method or 'making'} {only}: {time.monotonic() - start:.0f} s", file=sys.stderr)
+        return {name: found[name] for name in names if name in self._pools}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_NAMES, default=list(_NAMES))
+    parser.add_argument("--no-cold", action="store_true", help="time no first step")
+    parser.add_argument("-o", "--output", type=Path, help="save the figures as JSON")
+    options = parser.parse_args()
+    room = 1  # Without CUDA the baseline is the CPU.
+    if torch.cuda.is_available():
+        room = torch.cuda.get_device_properties(0).total_memory // _GPU_BYTES_EACH
+    failures: list[str] = []
+    models = Workers(options.only, failures)
+    cold, warm = (Workers([] if options.no_cold else ["bert"], failures) for _ in range(2))
+    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor() as beside:
+        # The cold step is mostly the driver's compiler on one core, so it need not run alone.
+        started = [
+            beside.submit(cold.call, 1, "first_step", cache),
+            beside.submit(warm.call, 1, ""),
+        ]
+        models.call(len(_NAMES), "")
+        columns = {"baseline_errors": models.call(room // 2, "check", False)}
+        first_steps = [step for each in started for step in each.result().values() if step]
+        first_steps += warm.call(1, "first_step", cache).values()
+    columns["baseline"] = models.call(1, "time")
+    columns["errors"] = models.call(room, "check", True)
+    figures = {"torch": torch.__version__, "models": {}, "first_step": first_steps}
+    figures["failures"] = failures
+    for name in columns["errors"]:
+        for ours in models.call(1, "time", only=name).values():
+            row = figures["models"][name] = {key: each[name] for key, each in columns.items()}
+            row["ours"] = ours
+            failures += tables.failures({name: row})
+        if options.output:  # after each model, so that a run which is cut short leaves something
+            write_atomic(options.output, json.dumps(figures))
+    sys.stdout.reconfigure(errors="replace")  # an old Windows console lacks some of the signs
+    print(tables.markdown(figures))
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,95 @@
+"""The figures of the models as tables, and what is wrong with them."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.models.makers import LIBRARIES, RECURRENT
+from benchmarks.opencl import results
+
+Figures = dict[str, Any]
+# Each ratio: the field that it compares, and the side and run of its two terms.
+_RATIOS = {
+    "Float32": ("seconds", "ours", "float32", "baseline", "float32"),
+    "Traced ÷ untraced": ("seconds", "ours", "traced", "ours", "float32"),
+    "Bfloat16 ÷ float32": ("seconds", "ours", "bfloat16", "ours", "float32"),
+    "Bfloat16": ("seconds", "ours", "bfloat16", "baseline", "bfloat16"),
+    "Memory": ("peak", "ours", "float32", "baseline", "float32"),
+    "Memory, bfloat16": ("peak", "ours", "bfloat16", "baseline", "bfloat16"),
+}
+
+
+def _ratio(row: Figures, name: str) -> float | None:
+    field, side, run, other_side, other_run = _RATIOS[name]
+    other = run in row[side] and row[other_side][other_run][field]
+    return row[side][run][field] / other if other else None
+
+
+def _times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}×"
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f}"
+
+
+def failures(models: Figures) -> Iterator[str]:
+    for name, row in models.items():
+        for precision, error in row["errors"].items():
+            if not results.is_close(error, row["baseline_errors"][precision]):
+                yield f"WRONG: {name} in {precision}"
+            gaps = row["ours"][precision]["gaps"]
+            yield from (f"ON THE CPU in {name}: {op}" for op, route in gaps if route == "cpu")
+
+
+def _where(name: str, row: Figures, precision: str) -> list[str]:
+    run, by_op = row["ours"][precision], Counter[str]()
+    for op, _, _, seconds in run["profile"]:
+        by_op[op.partition("::")[2]] += seconds
+    total = sum(by_op.values())
+    return [
+        f"{name}, {precision}",
+        *map(_ms, (row["baseline"][precision]["seconds"], run["seconds"], run["host_seconds"])),
+        _ms(total),
+        str(sum(launches for _, _, launches, _ in run["profile"])),
+        ", ".join(f"{op} {seconds / total:.0%}" for op, seconds in by_op.most_common(3)),
+        f"{row['errors'][precision]:.0e} ({row['baseline_errors'][precision]:.0e})",
+    ]
+
+
+def _targets(figures: Figures) -> Iterator[list[str]]:
+    def of(names: Any, *ratios: str) -> list[float]:
+        rows = [row for name, row in figures["models"].items() if name in names]
+        return [found for row in rows for ratio in ratios if (found := _ratio(row, ratio))]
+
+    mean, first = statistics.geometric_mean, figures["first_step"]
+    for label, values, join, most, unit in (
+        ("Geometric mean of the library models", of(LIBRARIES, "Float32"), mean, 1.7, "×"),
+        ("The worst of them", of(LIBRARIES, "Float32"), max, 2.5, "×"),
+        ("Traced ÷ untraced, mean", of(LIBRARIES, "Traced ÷ untraced"), mean, 1.1, "×"),
+        ("Bfloat16 ÷ float32, mean", of(LIBRARIES, "Bfloat16 ÷ float32"), mean, 1.15, "×"),
+        ("Packed recurrent layers, worst", of(RECURRENT, "Float32"), max, 3, "×"),
+        ("Peak memory, worst", of(LIBRARIES, "Memory", "Memory, bfloat16"), max, 1.25, "×"),
+        ("First step of bert, cold cache", first[:1], max, 15, " s"),
+        ("First step of bert, warm cache", first[1:], max, 2, " s"),
+    ):
+        if values:
+            missed = ", missed" if join(values) > most else ""
+            yield [label, f"{join(values):.2f}{unit}", f"{most}{unit}{missed}"]
+
+
+def markdown(figures: Figures) -> str:
+    models = figures["models"].items()
+    devices = {f"{r['ours']['device']}, beside {r['baseline']['device']}" for _, r in models}
+    ratios = ([name, *(_times(_ratio(row, ratio)) for ratio in _RATIOS)] for name, row in models)
+    head = ["Step", "CUDA, ms", "OpenCL, ms", "Host, ms", "Kernels, ms", "Launches"]
+    head += ["Largest shares of the kernels' time", "Gradient error (CUDA's)"]
+    where = (_where(name, row, precision) for name, row in models for precision in row["errors"])
+    parts = [
+        *(f"{pair}; torch {figures['torch']}" for pair in devices),
+        results.table(["Work", "Measured", "At most"], _targets(figures)),
+        results.table(["Model", *_RATIOS], ratios),
+        results.table(head, where),
+    ]
+    return "\n\n".join([*parts, *figures["failures"]])

@@ -1,0 +1,49 @@
+"""When a call may skip a part of torch's machinery, because nothing there would act on it."""
+
+from functools import cache, reduce
+from operator import or_
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+
+from opshim._torch.modes import Mode, inside_functorch
+
+active_modes = torch._C._len_torch_dispatch_stack
+_keys_of = torch._C._dispatch_keys
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def may_fuse(*tensors: torch.Tensor | None) -> bool:
+    """Whether an op of opshim's own may stand for torch's, with nobody the wiser.
+
+    Transforms, subclasses and other people's modes know only torch's ops. Checkpointing, which
+    hooks saved tensors, needs the same ops again, whatever mode is active by then.
+    """
+    for tensor in tensors:
+        if tensor is not None and not is_plain(tensor):
+            return False
+    modes = active_modes()
+    return not (
+        (modes and (modes > 1 or not isinstance(torch._C._get_dispatch_stack_at(0), Mode)))
+        or inside_functorch()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor of the CPU or of an out-of-tree device, with no lazy bit.
+
+    A subclass is not: it may name a device that it is not on.
+    """
+    return type(tensor) in _PLAIN_TYPES and not _keys_of(tensor).raw_repr() & ~_plain_keys()
+
+
+@cache
+def _plain_keys() -> int:
+    """Made at first use, since torch 2.4 cannot give a key set's bits."""
+    names = [
+        f"{kind}{key}" for kind in ("", "Autograd", "Autocast") for key in ("CPU", "PrivateUse1")
+    ]
+    keys = (DispatchKeySet(getattr(DispatchKey, name)) for name in (*names, "ADInplaceOrView"))
+    return reduce(or_, keys).raw_repr()

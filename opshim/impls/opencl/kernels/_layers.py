@@ -1,0 +1,32 @@
+"""What the layers that are one op each way share: linear, attention with dropout, recurrences.
+
+Their ops have CPU kernels too, to be verified against and to fall back to.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim._torch.ops import Op
+
+_library = torch.library.Library("opshim", "FRAGMENT")
+
+
+def define(schema: str, on_cpu: Callable[..., Any]) -> Op:
+    name = _library.define(schema)
+    _library.impl(name, on_cpu, "CPU")
+    return getattr(torch.ops.opshim, name).default
+
+
+def differentiable_gradients(
+    layer: Callable[..., Any], inputs: Sequence[Any], needed: Sequence[bool], grads: Any
+) -> tuple[Tensor | None, ...]:
+    """For `create_graph=True`: the layer again, from ops that autograd can see through."""
+    # Through views, so that a tensor given twice, or made from another, is not counted twice.
+    inputs = [t.view_as(t) if wanted else t for t, wanted in zip(inputs, needed, strict=True)]
+    sources = list(itertools.compress(inputs, needed))
+    found = iter(torch.autograd.grad(layer(*inputs), sources, grads, create_graph=True))
+    return tuple(next(found) if wanted else None for wanted in needed)
