@@ -1,6 +1,5 @@
 """Ops that torch composes of an allocation and a copy or a fill. As one plan they cost one call."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,9 +24,7 @@ def kernels() -> dict[str, Kernel]:
 
 
 def _planned(op: Op) -> Kernel:
-    torchs: Any = composite_kernel(op) or partial(
-        op._op_dk, getattr(torch._C.DispatchKey, DELEGATING)
-    )
+    torchs: Any = composite_kernel(op, DELEGATING)
     planned = replayed(torchs)
 
     def run(x: Any, *args: Any, **kwargs: Any) -> Tensor:
