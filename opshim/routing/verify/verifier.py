@@ -26,7 +26,7 @@ from opshim.routing.failures import is_bug, is_final, message_of, raise_if_signa
 from opshim.routing.gaps import Args, Kwargs
 from opshim.routing.limits import Limits
 from opshim.routing.reproduction import reproduce
-from opshim.routing.rescue import Rescuer
+from opshim.routing.rescue import Rescuer, mixes_devices
 from opshim.routing.router import TracedCall, traced
 from opshim.routing.signatures import kind_of
 from opshim.routing.state import state
@@ -223,7 +223,8 @@ class Verifier:
             if self._is_own_bug(op, error):
                 return None, False
             # The real call is left to raise what is no gap, such as the user's own mistake.
-            if not is_final(error) and self._reference(GradientReference, op, args, kwargs):
+            is_mistake = is_final(error) or mixes_devices(op, args, kwargs)
+            if not is_mistake and self._reference(GradientReference, op, args, kwargs):
                 status, reason = "failed", message_of(error)
         if reason is None:
             return None, reference is not None
