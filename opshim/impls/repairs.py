@@ -3,6 +3,7 @@
 Each is for the rules that name it as their `repair`. Any other rule still keeps it off the kernel.
 """
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -133,10 +134,15 @@ def _restore_extremes(given: dict[str, Any], result: Any) -> Any:
     x, dim, keepdim = given["self"], given.get("dim"), bool(given.get("keepdim"))
     if not x.is_floating_point() or not x.numel():
         return result
-    flags = x.isnan().to(x.dtype)
-    spoiled = flags.amax(reduced_dims(dim, x.dim()) if x.dim() else [], keepdim) > 0
+    dims = sorted(reduced_dims(dim, x.dim())) if x.dim() else []
+    kept = [axis for axis in range(x.dim()) if axis not in dims]
+    shape = [1 if axis in dims else n for axis, n in enumerate(x.shape) if keepdim or axis in kept]
+    # As the rows of a matrix, since these very kernels may fail on many dimensions.
+    rows = (x.permute(*kept, *dims) if x.dim() else x).contiguous().view(math.prod(shape), -1)
+    flags = rows.isnan().to(x.dtype)
+    spoiled = (flags.amax([1]) > 0).view(shape)
 
     def restore(part: Tensor) -> Tensor:
-        return pick(spoiled, NAN if part.is_floating_point() else flags.argmax(dim, keepdim), part)
+        return pick(spoiled, NAN if part.is_floating_point() else flags.argmax(1).view(shape), part)
 
     return map_tensors(restore, result)

@@ -28,6 +28,7 @@ def refuse(x, result):
 plant("sin", lambda x, result: result if x.is_contiguous() else result + 1)
 plant("cos", refuse)
 plant("tan", lambda x, result: result if x.is_contiguous() else os.abort())
+plant("exp", lambda x, result: result.masked_fill(x.cpu().isnan(), 0))
 plant("atan", lambda x, result: time.sleep(600))
 """
 
@@ -44,15 +45,17 @@ def probe(tmp_path, *options):
 
 
 def test_the_probe_finds_planted_faults_and_outlives_a_crash(tmp_path, capsys):
-    options = shlex.split("--probe sin cos tan exp --dtype float32,float16")
+    options = shlex.split("--probe sin cos tan exp log --dtype float32,float16")
     faults, profile, table = probe(tmp_path, *options)
     assert {op: (f.status, f.aborts, f.condition) for op, f in faults.items()} == {
         "aten::sin.out": ("wrong", False, "self is not contiguous"),
         "aten::cos.out": ("failed", False, "self is float16"),
         "aten::tan.out": ("failed", True, "self is not contiguous"),
+        "aten::exp.out": ("wrong", False, "an input holds a NaN"),
     }
+    assert faults["aten::exp.out"].repair == "NaN"
     assert faults["aten::cos.out"].reason == "The parameter is incorrect."
-    assert profile.probe["aten::exp.out"][1:] == (0, 0)
+    assert profile.probe["aten::log.out"][1:] == (0, 0)
     assert "aborts" in table
     assert main(["conformance", str(tmp_path / "profile.json"), "--format", "json"]) == 0
     rows = {row["op"]: row for row in json.loads(capsys.readouterr().out)["kernels"]}

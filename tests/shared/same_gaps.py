@@ -30,7 +30,7 @@ GAPS = {
     attention: {"wrong": "gather.out scatter_add.out"},
     convolutional: {
         "wrong": """_adaptive_avg_pool2d _adaptive_avg_pool2d_backward add.out
-        convolution_backward_overrideable convolution_overrideable max_pool2d_with_indices"""
+        convolution_backward_overrideable convolution_overrideable max_pool2d_with_indices relu"""
     },
 }
 # Attention calls the first two only on torch 2.5 and later. DirectML's batch norm calls the third

@@ -1,0 +1,1 @@
+from tests.shared.nan import *  # noqa: F403
