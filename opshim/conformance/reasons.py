@@ -72,8 +72,8 @@ KNOWN: tuple[Known, ...] = (
         r"^(result|gradient|memory of input) \d",
     ),
     _of_directml(
-        "pow atanh *layer_norm",
-        "its powers and roots are good to four to six digits",
+        "pow atanh erfinv *layer_norm",
+        "its powers, roots and erf are good to four to six digits",
         r"^(?:result|gradient) \d: (-?[\d.]{4})[\d.]*, not \1",
     ),
     _of_directml(

@@ -43,7 +43,14 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
     with repairing("powers of zero"):
         powers = torch.pow(base, exponent)
     of_zero = pick(exponent == 0, 1, torch.full_like(exponent, INF))
+    # An odd power keeps the sign of a negative zero, which only its reciprocal shows.
+    of_zero = torch.where(exponent.remainder(2) == 1, base.reciprocal(), of_zero)
     return torch.where((base == 0) & (exponent <= 0), of_zero, powers)
+
+
+def _pow_of_number(base: Tensor, exponent: Any) -> Tensor:
+    need(exponent != 2, "more than a square, which a product gives exactly")
+    return _pow(base, exponent)
 
 
 @floating
@@ -56,8 +63,8 @@ def _max_pool2d(x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
 
 
 BY_NAME: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("aten::pow.Scalar", "aten::pow.Tensor_Scalar"), _pow),
-    "aten::pow.Tensor_Tensor": _pow,
+    **dict.fromkeys(("aten::pow.Scalar", "aten::pow.Tensor_Tensor"), _pow),
+    "aten::pow.Tensor_Scalar": _pow_of_number,
     "aten::max_pool2d_with_indices": _max_pool2d,
 }
 

@@ -136,13 +136,14 @@ class DecompositionRoute(Route):
         if rebuilt := structural.find(request.op):
             yield Candidate(rebuilt)
             return  # Torch's other forms of a view or a copy all lead back to it.
-        functions = self._functions(request.op, request.backend, NAN_REPAIR in request.repairs)
+        yield from self._simpler_calls(request)
+        functions = self._functions(request.op, request.backend)
         yield from (Candidate(function, needs_trial=True) for function in functions)
         if request.forced:
             # The user asked for it, so its leaves may take whichever routes are allowed.
             yield from (Candidate(function, leaves=True) for function in functions)
 
-    def _functions(self, op: Op, backend: Backend, loses_nan: bool) -> list[Kernel]:
+    def _functions(self, op: Op, backend: Backend) -> list[Kernel]:
         found = list(decompositions.find(op))
         functional = variants.functional_of(op)
         if functional is not None and backend.kernel_of(functional) is not op:
@@ -151,9 +152,22 @@ class DecompositionRoute(Route):
             found.insert(position, variants.adapt(op, functional))
         if not backend.is_missing(op) and (composite := composite_kernel(op)):
             found.append(composite)
-        if backend.native_route == "native" and not backend.is_missing(backend.kernel_of(op)):
-            found = [*simplifying.find(op, loses_nan), *found]
         return found
+
+    def _simpler_calls(self, request: Request) -> Iterable[Candidate]:
+        op, backend = request.op, request.backend
+        if backend.native_route != "native" or backend.is_missing(backend.kernel_of(op)):
+            return
+
+        def choose(function: Kernel, gap: Gap, args: Args, kwargs: Kwargs) -> Kernel | None:
+            # One failed check does not show that the kernel is right on other shapes.
+            fault = request.fault_for(op, args, kwargs)
+            is_mapped = backend.profile is not None and fault in backend.profile.faults
+            is_repaired = getattr(fault, "repair", "")
+            return function if gap.status != "wrong" or is_mapped or is_repaired else None
+
+        for function in simplifying.find(op, NAN_REPAIR in request.repairs):
+            yield Candidate(needs_trial=True, choose=partial(choose, function))
 
     def differentiable(self, op: Op, on_host: Kernel) -> Kernel | None:
         composite = composite_kernel(op) if has_kernel(op.name(), IMPLICIT) else None

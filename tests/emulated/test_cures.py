@@ -30,7 +30,10 @@ CASES = {
     "a deep cat": ("cat", lambda to: torch.cat([to(DEEP), to(DEEP[:, :1].clone())], 1)),
     "a negative dimension": ("gather", lambda to: to(X).gather(-1, to(X.abs().long()))),
     "an empty sum": ("sum", lambda to: to(X[:0]).sum(0)),
-    "powers of zero": ("pow", lambda to: to(torch.zeros(3, 1)) ** to(torch.tensor([-1.0, 0, 2]))),
+    "powers of zero": (
+        "pow",
+        lambda to: to(torch.tensor([[0.0], [-0.0]])) ** to(torch.tensor([-1.0, 0, 2])),
+    ),
     "pooled indices": (
         "max_pool2d",
         lambda to: F.max_pool2d(to(DEEP.view(2, 3, 4, 4)), 2, return_indices=True),

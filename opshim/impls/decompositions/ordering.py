@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim.impls.decompositions.common import need, need_all, need_within, pick, promote, real
+from opshim.impls.decompositions.common import INF, need, need_all, need_within, pick, promote, real
 from opshim.impls.decompositions.registry import decomposes
 from opshim.impls.shapes import wrap_dim
 
@@ -17,8 +17,13 @@ def _sorted(x: Tensor, dim: int) -> tuple[Tensor, Tensor, int]:
     need(x.dtype != torch.bool, "numbers")
     dim, x = wrap_dim(dim, x.dim()), torch.atleast_1d(x)
     need(x.shape[dim], "an element to choose")
-    values, order = x.sort(dim=dim, stable=True)
-    return values, order, dim
+    if not x.is_floating_point():
+        return *x.sort(dim=dim, stable=True), dim
+    # A device may put a NaN anywhere. So NaNs go last first, and then sort as infinities.
+    nans_last = (x != x).long().sort(dim=dim, stable=True).indices
+    keys = pick(x != x, INF, x).gather(dim, nans_last)
+    order = nans_last.gather(dim, keys.sort(dim=dim, stable=True).indices)
+    return x.gather(dim, order), order, dim
 
 
 def _shaped(found: Pair, x: Tensor, dim: int, keepdim: bool) -> Pair:
