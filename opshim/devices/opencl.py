@@ -9,14 +9,16 @@ from torch import Tensor
 
 from opshim._base.errors import Declined, DeviceError, InputError
 from opshim._base.package import __version__
+from opshim._base.patches import PERMANENT
 from opshim._torch import profiler
 from opshim._torch.dispatcher import Kernel, Kernels
-from opshim._torch.ops import Op
+from opshim._torch.ops import Op, watch_new_ops
 from opshim._torch.printing import format_on_host
 from opshim._torch.python_device import storage_at, tensor_over
 from opshim.backends import live
 from opshim.devices import skeleton, views
 from opshim.impls.opencl.kernels import composed, table, transfers
+from opshim.impls.opencl.kernels.libraries import newly_defined
 from opshim.impls.opencl.runtime import context, platforms, registry, timing
 from opshim.impls.opencl.runtime.dtypes import C_TYPES
 from opshim.impls.opencl.runtime.pool import Block
@@ -151,6 +153,8 @@ def open_device(index: int | None = None) -> torch.device:
     for op, function in registry.COMPOSITES.items():
         for key in (_KEY, f"Autograd{_KEY}"):
             _kernels.register(op.name(), key, function)
+    _install_libraries()
+    PERMANENT.enter_context(watch_new_ops(lambda op: _install_libraries()))
     live.announce(
         live.Backend(
             DEVICE_TYPE,
@@ -172,6 +176,13 @@ def install(stack: ExitStack, fallback: Fallback) -> None:
     _fallbacks.append(fallback)
     stack.callback(_fallbacks.pop)
     profiler.add_device(stack, DEVICE_TYPE, lambda mark: timing.timed(context.current(), mark))
+
+
+def _install_libraries() -> None:
+    """All of a library's kernels at once, since its backward ops may be called only from C++."""
+    for op, run in newly_defined().items():
+        table()[op] = run
+        _kernels.override(op.name(), _KEY, _native(op, run))
 
 
 def _native(op: Op, run: Kernel) -> Kernel:
