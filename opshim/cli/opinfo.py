@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layouts", type=layouts, default=plan.layouts, help=f"of {','.join(LAYOUTS)}")
     add("--special", action="store_true", help="put NaN, infinities and extremes in the samples")
     add("--varied", action="store_true", help="add samples of mixed dtypes and of high rank")
+    add("--nan", action="store_true", help="with --varied, add samples that hold NaN")
     add("--unpatched", dest="patched", action="store_false", help="run without opshim.patch()")
     keywords = "keywords for opshim.patch()"
     add("--patch", dest="patch_options", type=_options, default={}, metavar="JSON", help=keywords)

@@ -35,11 +35,11 @@ def test_a_slice_matches_the_cpu(profile, dtypes):
 
 
 def test_routes_are_told_apart_for_each_entry():
-    plan = Plan(emulate="directml", patterns=["amin", "linalg.svdvals", "tan"], samples=1)
-    amin, svdvals, tan = outcomes_of(plan)
+    plan = Plan(emulate="directml", patterns=["amin", "linalg.svdvals", "sin"], samples=1)
+    amin, svdvals, sin = outcomes_of(plan)
     assert "aten::amin.out" in amin.routes["decomposition"] and not amin.round_trips
     assert "aten::_linalg_svd.U" in svdvals.round_trips
-    assert tan.routes == {}
+    assert sin.routes == {}
 
 
 @pytest.mark.parametrize(

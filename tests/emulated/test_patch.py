@@ -18,7 +18,7 @@ from tests.support import rows, train
 def classifier():
     x, y = torch.randn(6, 4), torch.rand(6, 3)
     model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(dim=1))
-    return model, lambda m, d: (m(x.to(d)) - y.to(d)).pow(2).mean()
+    return model, lambda m, d: nn.functional.mse_loss(m(x.to(d)), y.to(d))
 
 
 def encoder():

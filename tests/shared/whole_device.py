@@ -82,13 +82,14 @@ def call(path, name, args):
 @pytest.mark.parametrize("on_cpu", [False, True], ids=["device", "cpu"])
 def test_every_public_name_works_or_names_the_way_out(device, on_cpu):
     chosen = torch.device("cpu") if on_cpu else device
+    was_initialized = torch.cuda.is_initialized()
     with opshim.patch(report=False):
         calls = [(path, *each) for path in NAMESPACES for each in public_calls(path, chosen)]
     assert len(calls) > 150
     with opshim.redirect(chosen, report=False):
         wrong = list(filter(None, (call(*each) for each in calls)))
         assert not wrong, "\n".join(wrong)
-    assert not torch.cuda.is_initialized()
+    assert torch.cuda.is_initialized() == was_initialized
 
 
 @pytest.mark.filterwarnings("ignore")
