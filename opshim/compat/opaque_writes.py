@@ -121,7 +121,9 @@ def _writer(op: Op) -> Handler:
         return native(*args, **kwargs)
 
     def write(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
-        targets = [schema.get(name, args, kwargs) if name else None for name in schema.returns]
+        targets: list[Any] = [
+            schema.get(name, args, kwargs) if name else None for name in schema.returns
+        ]
         shapes = [torch.Size([0]) if target is None else target.shape for target in targets]
         if is_structured and not all(out.numel() for out in targets):
             result = sized(native, args, kwargs, targets)

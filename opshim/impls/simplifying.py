@@ -60,7 +60,8 @@ def find(op: Op, loses_nan: bool = False) -> list[Function]:
         found.append(repair)
     if loses_nan:
         # Each way ends in the same kernel, so each needs the repair.
-        found = [repairs.keeping_nan(functional, each) for each in (functional, *found)]
+        found.insert(0, functional)
+        found = [repairs.keeping_nan(functional, each) for each in found]
     return found if functional is op else [variants.adapt(op, function) for function in found]
 
 

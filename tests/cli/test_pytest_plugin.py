@@ -47,7 +47,8 @@ import sys, pytest
 
 def test_nothing_changed(request):
     assert {name for name in sys.modules if name.startswith(("torch", "opshim", "rich"))} == {
-        "opshim", "opshim._base", "opshim._base.errors", "opshim.pytest_plugin"
+        "opshim", "opshim._base", "opshim._base.errors", "opshim._base.package",
+        "opshim.pytest_plugin",
     }
     with pytest.raises(pytest.FixtureLookupError):
         request.getfixturevalue("device")

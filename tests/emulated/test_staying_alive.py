@@ -93,7 +93,8 @@ def test_a_module_that_can_only_seed_gets_a_random_state(monkeypatch):
     module = types.SimpleNamespace(manual_seed_all=generator.manual_seed)
     monkeypatch.setattr(torch, "seeded", module, raising=False)
     with ExitStack() as stack:
-        device_module.install(stack, types.SimpleNamespace(name="ocl", device_type="seeded"))
+        spec = types.SimpleNamespace(shares_cpu_generator=False)
+        device_module.install(stack, types.SimpleNamespace(device_type="seeded", spec=spec))
         assert module.is_available()
         draws = []
         for _ in range(2):

@@ -45,8 +45,9 @@ def test_a_training_step_meets_the_gaps_of_directml(device, build):
         (output * torch.randn(output.shape).to(device)).sum().backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
     gaps = [row for row in session.report.gaps if row.op not in ON_ONE_SIDE]
-    assert {(row.op, row.status, row.route) for row in gaps} == {
+    found = {(row.op, row.status, row.route) for row in gaps}
+    assert found == {
         (f"aten::{op}", status, "decomposition")
         for status, ops in GAPS[build].items()
         for op in ops.split()
-    }
+    }, sorted(found)

@@ -132,7 +132,7 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> T
 @real
 def nonzero(x: Tensor) -> Tensor:
     places = _true_places(x)
-    columns = []
+    columns: list[Tensor] = []
     for length in reversed(x.shape):
         rest = places.div(length, rounding_mode="floor") if places.numel() else places
         columns.insert(0, places - rest * length)

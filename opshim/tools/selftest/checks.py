@@ -107,7 +107,7 @@ CHECKS: dict[str, tuple[Any, ...]] = {
         *(_small(4, 10, 30, 30), _small(70, 10, 3, 3)),
     ),
     "attention": (
-        lambda *inputs: F.scaled_dot_product_attention(*inputs, is_causal=True),
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
         *[normal(2, 2, 130, 64)] * 3,
     ),
     "AdamW": (_adamw, normal(9000), normal(9000)),

@@ -88,7 +88,8 @@ def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *settings: 
 @kernel(aten._batch_norm_with_update.default)
 def batch_norm_with_update(*args: Any) -> tuple[Tensor, ...]:
     reserve = empty((0,), torch.uint8)
-    return *batch_norm(*args[:5], True, *args[5:]), reserve
+    x, weight, bias, mean, var, momentum, eps = args
+    return *batch_norm(x, weight, bias, mean, var, True, momentum, eps), reserve
 
 
 @kernel(aten.native_batch_norm_backward.default, aten.batch_norm_backward.default)

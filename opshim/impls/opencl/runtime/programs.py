@@ -151,7 +151,8 @@ class Program:
                     raise
                 raise Refused(name, error) from error
             most = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            self._most_items[name] = kernel.get_work_group_info(most, self._runtime.device)
+            items: Any = kernel.get_work_group_info(most, self._runtime.device)
+            self._most_items[name] = items
             self._kernels[name] = kernel
         return self._kernels[name]
 
