@@ -147,7 +147,7 @@ def _restore_extremes(given: dict[str, Any], result: Any) -> Any:
     # As the rows of a matrix, since these very kernels may fail on many dimensions.
     rows = (x.permute(*kept, *dims) if x.dim() else x).contiguous().view(math.prod(shape), -1)
     flags = rows.isnan().to(x.dtype)
-    spoiled = (flags.amax([1]) > 0).view(shape)
+    spoiled = (flags.sum(1) > 0).view(shape)  # Not `amax`, which may be the op in hand.
 
     def restore(part: Tensor) -> Tensor:
         return pick(spoiled, NAN if part.is_floating_point() else flags.argmax(1).view(shape), part)

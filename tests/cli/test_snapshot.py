@@ -1,5 +1,6 @@
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.support import require, run_python
 BACKEND = """
 import os, time, torch, opshim
 
-device = opshim.emulate("directml")
+device = opshim.emulate(os.path.join(os.path.dirname(__file__), "sound.json"))
 library = torch.library.Library("aten", "IMPL")
 
 def plant(name, fault):
@@ -36,6 +37,7 @@ plant("atan", lambda x, result: time.sleep(600))
 def probe(tmp_path, *options):
     require("expecttest")
     (tmp_path / "planted.py").write_text(BACKEND, encoding="utf-8")
+    replace(load_profile("directml"), faults=()).save(tmp_path / "sound.json")
     command = shlex.split("-m opshim snapshot --backend emulated --import planted -o profile.json")
     done = run_python(*command, *options, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -94,7 +94,8 @@ def test_a_module_that_can_only_seed_gets_a_random_state(monkeypatch):
     monkeypatch.setattr(torch, "seeded", module, raising=False)
     with ExitStack() as stack:
         spec = types.SimpleNamespace(shares_cpu_generator=False)
-        device_module.install(stack, types.SimpleNamespace(device_type="seeded", spec=spec))
+        backend = types.SimpleNamespace(device_type="seeded", device=torch.device("cpu"), spec=spec)
+        device_module.install(stack, backend)
         assert module.is_available()
         draws = []
         for _ in range(2):

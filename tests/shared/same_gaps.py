@@ -26,7 +26,10 @@ def convolutional(device):
 
 
 GAPS = {
-    recurrent: {"missing": "_thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl"},
+    recurrent: {
+        "missing": "_thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl",
+        "wrong": "amax.out",
+    },
     attention: {"wrong": "gather.out scatter_add.out"},
     convolutional: {
         "wrong": """_adaptive_avg_pool2d _adaptive_avg_pool2d_backward add.out
