@@ -101,7 +101,7 @@ def test_a_verdict_depends_on_the_keywords(device, options):
     [
         (circumstances, "driver_of", lambda backend, index: "a newer driver"),
         (circumstances, "driver_of", lambda backend, index: None),
-        (opshim, "__version__", "9"),
+        (circumstances, "__version__", "9"),
         (torch.version, "git_version", "another"),
     ],
 )
