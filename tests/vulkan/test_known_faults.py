@@ -95,5 +95,5 @@ def test_the_probe_finds_them_unaided(tmp_path):
     assert profile.kernels == load_profile("vulkan").kernels
     assert {op for op, (_, *bad) in profile.probe.items() if any(bad)} == {
         *("aten::lt.Tensor_out", "aten::logical_and.out", "aten::cumsum.out", "aten::cat.out"),
-        *("aten::exp", "aten::exp.out", "aten::resize_"),
+        *("aten::exp", "aten::exp.out", "aten::resize_", "aten::lt.Scalar_out"),
     }
