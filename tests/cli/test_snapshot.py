@@ -16,10 +16,11 @@ device = opshim.emulate(os.path.join(os.path.dirname(__file__), "sound.json"))
 library = torch.library.Library("aten", "IMPL")
 
 def plant(name, fault):
-    def kernel(x, *, out):
-        result = getattr(torch, name)(x.cpu())
-        return out.resize_(result.shape).copy_(fault(x, result))
-    library.impl(name + ".out", kernel, "PrivateUse1")
+    # On top of the device's own kernel, since one that copies to the CPU counts as missing.
+    sound = torch.library.get_kernel(f"aten::{name}.out", "PrivateUse1")
+    def kernel(keys, x, *, out):
+        return out.copy_(fault(x, sound.call_boxed(keys, x, out=out).clone()))
+    library.impl(name + ".out", kernel, "PrivateUse1", with_keyset=True)
 
 def refuse(x, result):
     if x.dtype == torch.float16:
@@ -29,7 +30,7 @@ def refuse(x, result):
 plant("sin", lambda x, result: result if x.is_contiguous() else result + 1)
 plant("cos", refuse)
 plant("tan", lambda x, result: result if x.is_contiguous() else os.abort())
-plant("exp", lambda x, result: result.masked_fill(x.cpu().isnan(), 0))
+plant("exp", lambda x, result: result.masked_fill(result != result, 0))
 plant("atan", lambda x, result: time.sleep(600))
 """
 
