@@ -3,7 +3,6 @@
 Each is for the rules that name it as their `repair`. Any other rule still keeps it off the kernel.
 """
 
-import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -25,7 +24,7 @@ from opshim.impls.decompositions.common import (
     need,
     pick,
     pointwise,
-    reduced_dims,
+    rows_to_reduce,
 )
 
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
@@ -141,11 +140,8 @@ def _restore_extremes(given: dict[str, Any], result: Any) -> Any:
     x, dim, keepdim = given["self"], given.get("dim"), bool(given.get("keepdim"))
     if not x.is_floating_point() or not x.numel():
         return result
-    dims = sorted(reduced_dims(dim, x.dim())) if x.dim() else []
-    kept = [axis for axis in range(x.dim()) if axis not in dims]
-    shape = [1 if axis in dims else n for axis, n in enumerate(x.shape) if keepdim or axis in kept]
     # As the rows of a matrix, since these very kernels may fail on many dimensions.
-    rows = (x.permute(*kept, *dims) if x.dim() else x).contiguous().view(math.prod(shape), -1)
+    rows, shape = rows_to_reduce(x, dim, keepdim)
     flags = rows.isnan().to(x.dtype)
     spoiled = (flags.sum(1) > 0).view(shape)  # Not `amax`, which may be the op in hand.
 

@@ -3,7 +3,6 @@
 These suit any op of their kind, and only help where the backend has a kernel for the simple case.
 """
 
-import math
 from collections.abc import Callable
 from functools import cache, partial, reduce
 from typing import Any
@@ -21,7 +20,7 @@ from opshim._torch.arguments import (
 from opshim._torch.ops import Op
 from opshim._torch.schema import call_with, describe
 from opshim.impls import repairs, variants
-from opshim.impls.decompositions.common import need, reduced_dims
+from opshim.impls.decompositions.common import need, rows_to_reduce
 from opshim.impls.host import cpu_kernels
 from opshim.impls.shapes import wrap_dim
 
@@ -133,15 +132,10 @@ def _reduction(op: Op, given: dict[str, Any]) -> Any:
     """As a reduction of the rows of a matrix."""
     x, *others = tensors_in(given.values())
     need(not others and x is given.get("self") and x.numel(), "one tensor with elements")
-    dims = sorted(reduced_dims(given["dim"], x.dim())) if x.dim() else []
     need(given["dim"] != [] or op.name()[6:9] not in ("any", "all"), "a dimension")
-    kept = [dim for dim in range(x.dim()) if dim not in dims]
-    rows = x.permute(*kept, *dims) if x.dim() else x
-    rows = rows.contiguous().view(math.prod(x.shape[dim] for dim in kept), -1)
+    rows, shape = rows_to_reduce(x, given["dim"], given["keepdim"])
     is_list = "List" in describe(op).arguments[describe(op).names.index("dim")].type
     result = _simpler(op, given, {"self": rows, "dim": [1] if is_list else 1, "keepdim": False})
-    shape = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
-    shape = shape if given["keepdim"] else [shape[dim] for dim in kept]
     return map_tensors(lambda column: column.view(shape), result)
 
 

@@ -1,6 +1,7 @@
 """What the families share: type rules, and a few small building blocks."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -158,3 +159,12 @@ def spread(values: Tensor, dim: int, index: Tensor, length: int) -> Tensor:
     """The transpose of `index_select`: each slice is added to the place that it came from."""
     zeros = values.new_zeros(resized(values.shape, dim, length))
     return zeros.scatter_add(dim, along(index, dim, values.dim()).expand_as(values), values)
+
+
+def rows_to_reduce(x: Tensor, dim: Any, keepdim: bool) -> tuple[Tensor, list[int]]:
+    """A contiguous matrix with a row for each result of a reduction, and the results' shape."""
+    dims = sorted(reduced_dims(dim, x.dim())) if x.dim() else []
+    kept = [axis for axis in range(x.dim()) if axis not in dims]
+    shape = [1 if axis in dims else n for axis, n in enumerate(x.shape) if keepdim or axis in kept]
+    rows = (x.permute(*kept, *dims) if x.dim() else x).contiguous().view(math.prod(shape), -1)
+    return rows, shape
