@@ -1,6 +1,7 @@
 """Runs a contraction with the schedule that is fastest on this device, which is kept on disk."""
 
 import contextlib
+import contextvars
 import hashlib
 import json
 import logging
@@ -40,6 +41,7 @@ _SPLITS_TRIED = 3
 _MEASURABLE = 8e-5
 # Tuning may delay a run by its family's allowance at once, and by this share of its time later.
 _REFILL = 0.1
+_untuned = contextvars.ContextVar("untuned", default=False)
 
 
 class Choices:
@@ -95,10 +97,21 @@ def may_tune(multiplications: int) -> bool:
     # Timings vary, and with them the order in which sums are rounded.
     return (
         multiplications >= _WORTH_TUNING
+        and not _untuned.get()
         and not limits().is_cpu
         and not torch.are_deterministic_algorithms_enabled()
         and os.environ.get("OPSHIM_OPENCL_TUNE") != "0"
     )
+
+
+@contextlib.contextmanager
+def untuned() -> Iterator[None]:
+    """Takes the cost model's first choice of portable kernel, so that no other is built."""
+    token = _untuned.set(True)
+    try:
+        yield
+    finally:
+        _untuned.reset(token)
 
 
 @contextlib.contextmanager
