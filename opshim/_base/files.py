@@ -13,9 +13,6 @@ from opshim._base.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-# Windows editors call cp1252 ANSI. Latin-1 takes the five bytes that it lacks.
-_SAVED_AS = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1")
-
 
 def decode(data: bytes, encodings: tuple[str, ...], sample: int = 512) -> CharsetMatch | None:
     """The likeliest of the `encodings` that fit all of `data`, by its first `sample` bytes."""
@@ -38,7 +35,7 @@ def too_large(path: StrPath, limit: int) -> InputError:
     return InputError(f"{path} is larger than the limit of {limit // size} {unit}")
 
 
-def read_text(path: StrPath, limit: int) -> str:
+def _json_text(path: StrPath, limit: int) -> str:
     """A file of at most `limit` bytes, as text with plain newlines and no byte-order mark."""
     try:
         with open(path, "rb") as file:
@@ -49,9 +46,11 @@ def read_text(path: StrPath, limit: int) -> str:
         raise unreadable(path, error) from None
     if oversize or len(data) > limit:
         raise too_large(path, limit)
-    # JSON opens with an ASCII key, while odd words further on can make a wrong reading look best.
-    reading = decode(data, _SAVED_AS, sample=len('{"format": 1'))
-    if reading is None or "\0" in (text := str(reading)):
+    # JSON's first bytes show its form of Unicode, so the words in it need have no say. Latin-1 fits
+    # any bytes, and stands for cp1252, which Windows editors call ANSI.
+    reading = decode(data, (json.detect_encoding(data).removesuffix("-sig"), "latin_1"), sample=1)
+    text = reading and data.decode(reading.encoding.replace("latin_1", "cp1252"), "replace")
+    if text is None or "\0" in text:
         raise InputError(f"{path} is not a text file: it is not valid UTF-16, UTF-8 or ANSI")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
@@ -67,7 +66,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: StrPath, limit: int) -> Any:
     """The JSON value in a file of at most `limit` bytes."""
-    text = read_text(path, limit)
+    text = _json_text(path, limit)
     if not text.strip():
         raise InputError(f"{path} is empty")
     try:

@@ -31,6 +31,21 @@ def test_odd_words_do_not_sway_the_encoding(word, indent, tmp_path):
             assert read_json(tmp_path / "a", 1000) == json.loads(data.decode(encoding))
 
 
+@pytest.mark.parametrize("start", ["", "\r\n", "\t", "\n\n\n  ", " " * 20])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1251", "gbk", "shift_jis", "euc_kr"]
+)
+def test_a_file_reads_as_in_the_first_release(encoding, start, tmp_path):
+    """There, whatever was not Unicode was cp1252."""
+    word = "\u00b1\u00d7\u3001\u53c2\u6570\u041f\u0440"
+    for ending in ("", " "):
+        text = start + json.dumps({word: word}, indent="\t", ensure_ascii=False) + ending
+        data = text.encode(encoding, "replace")
+        (tmp_path / "a").write_bytes(data)
+        expected = data.decode(encoding if "utf" in encoding else "cp1252", "replace")
+        assert read_json(tmp_path / "a", 1000) == json.loads(expected)
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
