@@ -1,6 +1,5 @@
 """Reading text as people's editors and shells save it, and writing it without ever leaving half."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -10,6 +9,7 @@ from typing import Any
 from charset_normalizer import CharsetMatch, from_bytes
 
 from opshim._base.errors import InputError
+from opshim._base.logs import ignoring
 
 StrPath = str | os.PathLike[str]
 
@@ -127,9 +127,10 @@ def _replace(target: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        with contextlib.suppress(OSError):
-            shutil.copymode(target, scratch)
+        if target.exists():
+            with ignoring(OSError):
+                shutil.copymode(target, scratch)
         os.replace(scratch, target)
     finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+        with ignoring(OSError):
+            scratch.unlink(missing_ok=True)

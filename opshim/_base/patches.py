@@ -5,6 +5,7 @@ has wrapped a patched attribute since, theirs stays, and opshim's passes their c
 """
 
 import logging
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -76,6 +77,19 @@ def insert(stack: ExitStack, name: str, entries: list[Any], entry: Any, index: i
     """Add an entry to someone else's list, such as `sys.meta_path`."""
     entries.insert(index, entry)
     record(stack, name, lambda: entries.remove(entry) if entry in entries else None)
+
+
+def set_variable(stack: ExitStack, name: str, value: str | None) -> None:
+    """Set an environment variable, or with None remove it."""
+
+    def put(text: str | None) -> None:
+        if text is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = text
+
+    record(stack, f"${name}", put, os.environ.get(name))
+    put(value)
 
 
 def around(stack: ExitStack, owner: Any, name: str) -> Callable[[Function], Function]:

@@ -9,9 +9,10 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import Any
+
+from opshim._base.package import FOLDER
 
 #: Ctrl-C, and Windows' Ctrl-Break.
 INTERRUPTS = [getattr(signal, name) for name in ("SIGINT", "SIGBREAK") if hasattr(signal, name)]
@@ -38,7 +39,7 @@ def start(code: str, *args: object, inherit_path: bool = True, **options: Any) -
     path = [entry or os.getcwd() for entry in map(str, sys.path)] if inherit_path else []
     if path[:1] == [os.getcwd()]:
         path.append(path.pop(0))  # `python -m` put it first, where a random.py hides Python's.
-    home = str(Path(__file__).parents[2])
+    home = str(FOLDER.parent)
     command = [sys.executable, "-c", _PREAMBLE + code, home, "\n".join(path), *map(str, args)]
     env = dict(options.pop("env", None) or os.environ)
     env.pop(JOB_VARIABLE, None)

@@ -1,5 +1,6 @@
 """The native functions behind `torch.accelerator`, and torch's own streams and events."""
 
+import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ import torch
 from opshim._base.patches import around, replace
 from opshim._torch.dispatcher import key_of
 
+_log = logging.getLogger(__name__)
 # `torch.Stream` and `torch.Event` themselves may have been replaced by now.
 Stream: Any = torch._C.Stream
 Event: Any = torch._C.Event
@@ -26,7 +28,8 @@ def has_streams(device: torch.device) -> bool:
     """Whether the backend makes streams of its own. Most give out only the default one."""
     try:
         return Stream(device).stream_id != 0
-    except RuntimeError:
+    except RuntimeError as error:
+        _log.debug("%s makes no streams: %s", device, error)
         return False
 
 

@@ -36,8 +36,3 @@ def torch_decomposition(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
 
     run.__name__ = run.__qualname__ = f"torch's {op.name()}"
     return run
-
-
-def writes(op: torch._ops.OpOverload) -> bool:
-    """Whether the schema marks an argument as written."""
-    return op._schema.is_mutable

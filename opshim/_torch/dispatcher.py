@@ -107,6 +107,8 @@ class Kernels:
 
     def override(self, name: str, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
         """Register over an existing kernel, without torch's warning about doing so."""
+        if not has_kernel(name, key):  # As for most. Filtering would take longer than registering.
+            return self.register(name, key, kernel, with_keyset=with_keyset)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.register(name, key, kernel, with_keyset=with_keyset)

@@ -22,8 +22,8 @@ def is_inside_a_mode() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Functionalize)
 
 
-def is_plain(value: Any) -> bool:
-    """Whether it is a tensor with data of its own: a wrapper class must be left to torch."""
+def has_own_data(value: Any) -> bool:
+    """False for a wrapper subclass, which must be left to torch, and for what is no tensor."""
     return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 

@@ -10,13 +10,6 @@ from typing import Any
 from opshim._base.patches import insert
 
 
-def watch_imports(names: Collection[str], callback: Callable[[], None]) -> ExitStack:
-    """Call back after each of these modules that is first imported before the stack is closed."""
-    stack = ExitStack()
-    _watch(stack, names, lambda module: callback())
-    return stack
-
-
 def on_import(
     stack: ExitStack, names: Collection[str], callback: Callable[[ModuleType], None]
 ) -> None:
@@ -24,17 +17,21 @@ def on_import(
     for module in filter(None, map(sys.modules.get, names)):
         callback(module)
     if awaited := [name for name in names if name not in sys.modules]:
-        _watch(stack, awaited, callback)
+        watch_imports(stack, awaited, callback)
 
 
-def _watch(stack: ExitStack, names: Collection[str], callback: Callable[[Any], None]) -> None:
+def watch_imports(
+    stack: ExitStack, names: Collection[str], callback: Callable[[ModuleType], None]
+) -> None:
+    """Give `callback` each of these modules that is first imported before `stack` is closed."""
+
     class Finder:
         def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
             if name not in names:
                 return None
-            # The finders behind this one may be watching the same module.
+            # The finders behind this one may be watching too, or serve an editable install.
             finders: list[Any] = sys.meta_path
-            later = finders[finders.index(self) + 1 : finders.index(PathFinder) + 1]
+            later = [f for f in finders[finders.index(self) + 1 :] if hasattr(f, "find_spec")]
             spec = next(filter(None, (each.find_spec(name, path) for each in later)), None)
             loader: Any = spec and spec.loader
             if loader is not None:

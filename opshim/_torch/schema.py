@@ -27,6 +27,8 @@ class Schema:
     names: tuple[str, ...]
     #: Arguments that the op may write to, those that the schema forgets to mark included.
     written: tuple[str, ...]
+    #: Whether the schema itself marks one as written.
+    is_mutable: bool
     #: The `out=` arguments.
     outs: tuple[str, ...]
     #: The written arguments whose old contents the op never reads: `outs`, or what `fill_` fills.
@@ -99,6 +101,7 @@ def describe(op: Op) -> Schema:
         arguments=tuple(arguments),
         names=tuple(a.name for a in arguments),
         written=tuple(a.name for a in arguments if a.written),
+        is_mutable=schema.is_mutable,
         outs=outs,
         unread=(arguments[0].name,) if schema.name in _OVERWRITERS else outs or target,
         returns=tuple(

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import logging
 import platform
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
@@ -15,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 from opshim._base.errors import InputError
 from opshim._base.validation import Record, convert, one_of, types_of
 
+_log = logging.getLogger(__name__)
 # Besides an argument's name, a condition can be about one of these groups of tensors.
 ANY_TENSOR = "*"
 ANY_INPUT = "*input"
@@ -255,6 +257,7 @@ def _within(version: str | None, specifier: str) -> bool:
         # 0.2.5.dev240914 is how torch-directml spells its release 0.2.5.
         parsed = Version(version)
     except InvalidVersion:
+        _log.debug("%r is no version, so every rule applies", version)
         return True
     allowed = SpecifierSet(specifier, prereleases=True)
     return Version(parsed.base_version) in allowed or (

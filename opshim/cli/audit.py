@@ -7,16 +7,14 @@ import re
 
 from opshim._base.errors import InputError
 from opshim._base.processes import describe_exit
-from opshim.backends.profile import load_profile, shipped_profiles
+from opshim.backends.profile import shipped_profiles
 from opshim.cli.options import (
     add_device_options,
-    add_output_options,
     add_verify_options,
-    check_output,
-    emit,
-    notice,
+    pinned_profile,
     with_verify_joined,
 )
+from opshim.cli.output import add_output_options, check_output, emit, notice
 from opshim.report import Comparison, Report, percent
 from opshim.script import supervisor
 from opshim.script.job import InputSpec, Program, computed_anything
@@ -114,14 +112,6 @@ def _command(args: argparse.Namespace, profile: str | None) -> list[str]:
     words = [word for option in options if option[1] is not None for word in option]
     verify = {True: ["--verify"], "once": ["--verify=once"], False: ["--no-verify"]}
     return ["audit", args.file, *words, *verify.get(args.verify, [])]
-
-
-def pinned_profile(profile: str | None) -> str | None:
-    """A checked `--emulate` value that still holds after the script has changed its folder."""
-    if profile is None or profile in shipped_profiles():
-        return profile
-    load_profile(profile)
-    return os.path.abspath(profile) if os.path.exists(profile) else profile
 
 
 def _program(args: argparse.Namespace) -> Program:

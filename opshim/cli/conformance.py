@@ -3,7 +3,7 @@
 import argparse
 
 from opshim.backends.profile import load_profile
-from opshim.cli.options import add_output_options, emit
+from opshim.cli.output import add_output_options, emit
 from opshim.conformance.probe.table import Conformance
 
 

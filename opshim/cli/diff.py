@@ -2,7 +2,7 @@
 
 import argparse
 
-from opshim.cli.options import add_output_options, check_output, emit
+from opshim.cli.output import add_output_options, check_output, emit
 from opshim.tools.diff import compare
 
 

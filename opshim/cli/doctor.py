@@ -3,7 +3,7 @@
 import argparse
 
 from opshim._base.errors import InputError
-from opshim.cli.options import add_output_options, check_output, emit
+from opshim.cli.output import add_output_options, check_output, emit
 from opshim.tools.doctor.diagnosis import Diagnosis
 from opshim.tools.doctor.examination import examine, list_patches
 

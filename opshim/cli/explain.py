@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from opshim._base.errors import InputError
 from opshim._base.files import too_large, unreadable
-from opshim.cli.options import add_output_options, check_output, emit, notice
+from opshim.cli.output import add_output_options, check_output, emit, notice
 from opshim.tools.explain import explain
 from opshim.tools.explain.cleaning import SIZE_LIMIT
 from opshim.tools.explain.messages import WITH_GAPS

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from opshim._base.files import check_writable
-from opshim.cli.options import add_worker_options, positive, progress_bar
+from opshim.cli.options import add_worker_options, positive
+from opshim.cli.output import progress_bar
 from opshim.conformance import pool
 from opshim.conformance.results import FORMS, LAYOUTS, Outcome, Plan, Results
 

@@ -3,7 +3,8 @@
 import argparse
 
 from opshim.backends.profile import Profile, load_profile
-from opshim.cli.options import add_device_options, add_output_options, check_output, emit, notice
+from opshim.cli.options import add_device_options
+from opshim.cli.output import add_output_options, check_output, emit, notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
         notice("no accelerator found, so listing DirectML (choose with --backend or --emulate)")
         profile = load_profile("directml")
 
+    from opshim.tools.ops.forecast import Forecast
     from opshim.tools.ops.listing import Listing
-    from opshim.tools.ops.outlook import Outlook
 
-    emit(Listing(Outlook(profile), is_live, args.pattern.strip(), args.gaps), args)
+    emit(Listing(Forecast(profile), is_live, args.pattern.strip(), args.gaps), args)
     return 0

@@ -4,7 +4,7 @@ import argparse
 import glob
 import os
 
-from opshim.cli.options import add_output_options, check_output, emit, notice
+from opshim.cli.output import add_output_options, check_output, emit, notice
 from opshim.report import Comparison, Report, load_reports
 
 

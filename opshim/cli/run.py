@@ -4,14 +4,13 @@ import argparse
 import sys
 
 from opshim._base.errors import InputError
-from opshim.cli.audit import pinned_profile
 from opshim.cli.options import (
     add_device_options,
     add_verify_options,
-    check_output,
-    notice,
+    pinned_profile,
     with_verify_joined,
 )
+from opshim.cli.output import check_output, notice
 from opshim.report import Report
 from opshim.script.job import Program
 

@@ -3,7 +3,7 @@
 import argparse
 
 from opshim._base.errors import InputError
-from opshim.cli.options import add_output_options, check_output, emit, progress_bar
+from opshim.cli.output import add_output_options, check_output, emit, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

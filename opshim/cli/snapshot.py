@@ -7,7 +7,8 @@ from dataclasses import replace
 from opshim._base.errors import InputError
 from opshim._base.files import check_writable
 from opshim.backends.profile import Profile
-from opshim.cli.options import add_device_options, add_worker_options, notice, progress_bar
+from opshim.cli.options import add_device_options, add_worker_options
+from opshim.cli.output import notice, progress_bar
 from opshim.report.text import count
 
 _DTYPES = "float32,float64,float16,int64,bool"

@@ -1,5 +1,6 @@
 """What the CPU makes of one call, and how a device's answer differs."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -17,6 +18,7 @@ from opshim.compare.saved import SavedArguments, bits, identical, read
 from opshim.compare.tolerance import Tolerance, is_inexact
 from opshim.impls.host import cpu_kernels
 
+_log = logging.getLogger(__name__)
 _MANY = 8
 # Nothing is rounded inside these, so a jump in the result is never excused by one in the input.
 _EXACT = (
@@ -172,6 +174,7 @@ class Reference(SavedArguments):
         try:
             actual = self._comparable(actual)
         except (RuntimeError, IndexError):
+            _log.debug("The results of %s cannot be compared", self.op._name, exc_info=True)
             return "its results do not fit together: an index is out of range or a shape is off"
         for index, (got, want) in enumerate(zip(actual, expected, strict=False)):
             if isinstance(want, Tensor) and (message := self._wrong_value(index, got, want)):

@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 
 from opshim._torch import flex_attention
+from opshim._torch.builtin_functions import keep_scriptable
 from opshim._torch.dispatcher import private_device_type
-from opshim._torch.scripts import keep_scriptable
 from opshim.compat import (
     accelerator,
     checkpoints,

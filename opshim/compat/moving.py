@@ -17,7 +17,7 @@ from opshim.compat.offload.tensors import OffloadedTensor, mark, unmark
 def install(stack: ExitStack, device_type: str) -> None:
     def take_over(tensor: Tensor, value: Any) -> bool:
         """Do `tensor.data = value` if it goes to, from or beside the device."""
-        if not (identity.is_plain(value) and identity.is_plain(tensor)):
+        if not (identity.has_own_data(value) and identity.has_own_data(tensor)):
             return False
         homes = [getattr(type(each), "home", None) for each in (tensor, value)]
         if homes == [None, None] and tensor.is_cpu == value.is_cpu:

@@ -13,6 +13,7 @@ from typing import Any
 
 from opshim._base import processes
 from opshim._base.errors import DeviceError, InputError
+from opshim._base.logs import ignoring
 from opshim.conformance import reasons
 from opshim.conformance.results import Outcome, Plan, Results
 
@@ -54,7 +55,7 @@ class _Worker:
         self._replies.put({"ended": "crashed"})
 
     def _send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # A dead worker shows in its replies.
+        with ignoring(OSError):  # A dead worker shows in its replies.
             print(json.dumps(message), file=self._process.stdin, flush=True)
 
     def _receive(self, seconds: float) -> dict[str, Any]:
@@ -92,7 +93,7 @@ class _Worker:
 
     def close(self) -> None:
         processes.end(self._process)
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._process.stdin.close()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ import msgspec
 from opshim._base import files
 from opshim._base.errors import InputError
 
+_log = logging.getLogger(__name__)
 FORMAT = 1
 FORMS = ("value", "grad", "inplace", "out", "errors")
 LAYOUTS = ("given", "strided", "transposed")
@@ -137,7 +139,7 @@ class Results:
                 outcomes = [Outcome.from_dict(item) for item in data["outcomes"]]
                 return cls(Plan(**data["plan"]), outcomes, data["torch_version"])
         except (KeyError, TypeError, ValueError):
-            pass
+            _log.debug("%s cannot be read", path, exc_info=True)
         raise InputError(f"{path} does not hold conformance results of format {FORMAT}")
 
 

@@ -23,7 +23,7 @@ def kernels_to_write(report: Run) -> list[Block]:
     def worth(op: str) -> tuple[bool, ...]:
         rows = ops[op]
         stops = any(row.route == "none" for row in rows)
-        return stops, any(row.status == "wrong" for row in rows), any(map(report.leaves, rows))
+        return stops, any(row.status == "wrong" for row in rows), any(map(report.left_device, rows))
 
     best = sorted(ops, key=worth, reverse=True)[:_MOST_KERNELS]  # Ties stay costliest first.
     facts = Facts([(op, _case_for(ops[op], report)) for op in best])

@@ -1,10 +1,10 @@
 """Takes home folders and user names out of what is meant to be published."""
 
-import contextlib
 import getpass
 import os
 import re
 
+from opshim._base.logs import ignoring
 from opshim.report.document import Document, map_text
 
 # One backslash or the several of a repr; forward slashes may be doubled in a URL.
@@ -29,7 +29,7 @@ def anonymous(document: Document) -> Document:
     A report may come from another machine, so names are learnt from its text as well.
     """
     names = set()
-    with contextlib.suppress(OSError, KeyError, ImportError):
+    with ignoring(OSError, KeyError, ImportError):
         names.add(getpass.getuser())
     own = _own_home()
 

@@ -99,8 +99,8 @@ class Run:
 
     def is_gap(self, row: Row) -> bool:
         """Whether a row was not the backend's own to serve, or was forced away from it."""
-        own = ("native", "opencl") if self.backend.get("name") == "opencl" else ("native",)
-        return row.status != "native" or not (row.route in own or row.is_for_speed)
+        is_own = row.route == schema.own_route(self.backend.get("name"))
+        return row.status != "native" or not (row.route == "native" or is_own or row.is_for_speed)
 
     @property
     def gaps(self) -> list[Row]:
@@ -111,7 +111,7 @@ class Run:
         """By time. An emulator's says nothing of the backend, so there by copies and calls."""
 
         def rank(row: Row) -> tuple[Any, ...]:
-            cost = self.leaves(row) if self.is_emulated else row.seconds
+            cost = self.left_device(row) if self.is_emulated else row.seconds
             return row.route != "none", -cost, -row.bytes_copied, -row.calls, row.key
 
         return sorted(rows, key=rank)
@@ -132,14 +132,14 @@ class Run:
     @property
     def on_device_ops(self) -> set[str]:
         """The ops that were always served, and never by a copy to the CPU."""
-        left = (row for row in self.ops if row.route == "none" or self.leaves(row))
+        left = (row for row in self.ops if row.route == "none" or self.left_device(row))
         return self.op_names - {row.op for row in left}
 
     @property
     def through_cpu_ops(self) -> set[str]:
-        return {row.op for row in self.ops if self.leaves(row)}
+        return {row.op for row in self.ops if self.left_device(row)}
 
-    def leaves(self, row: Row) -> bool:
+    def left_device(self, row: Row) -> bool:
         """Whether its calls went through the CPU."""
         return row.route == "cpu" or (row.bytes_copied > 0 and self.is_gap(row))
 

@@ -77,6 +77,11 @@ class _Row:
     io: Annotated[tuple[_Io, ...], Meta(description=f"a list of {', '.join(IO)}")] = ()
 
 
+def own_route(backend: str | None) -> str:
+    """The route of a backend's own kernels. One that is made of a route's kernels has its name."""
+    return backend if backend in ROUTES and backend != "cpu" else "native"
+
+
 def least_verified(levels: list[Any]) -> Any:
     """What can be said of several runs together. None stands for a run that does not say."""
     return min(levels, key=(False, None, *VERIFIED[1:]).index)

@@ -1,8 +1,8 @@
 """What a report shows, in every format: the verdict, the gaps, and the rest folded away."""
 
-import re
 from collections import defaultdict
 
+from opshim._base.sources import within_packages
 from opshim.report import advice
 from opshim.report.document import (
     Block,
@@ -184,7 +184,7 @@ def _places(row: Row) -> list[str]:
     """Each module with its line, those that have both first. A library's folder is left out."""
     texts = []
     for module, line in sorted(row.known_places, key=lambda place: not all(place)):
-        parts = module, near(re.split(r"[\\/](?:site|dist)-packages[\\/]", line)[-1])
+        parts = module, near(within_packages(line))
         texts.append(", ".join(clip(part, 120) for part in parts if part))
     return texts
 

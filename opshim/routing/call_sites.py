@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
 
 from opshim._base.package import FOLDER
 from opshim._base.patches import record
+from opshim._base.sources import is_installed, is_standard
 from opshim._torch.modes import MODULE_CALL, graph_task
 
 FORWARD, BACKWARD, OPTIMIZER, SAVE, LOAD = 1, 2, 4, 8, 16
@@ -163,10 +164,9 @@ def _owner(filename: str) -> _Owner:
     runtime = FOLDER, os.path.dirname(torch.__file__), sysconfig.get_path("scripts")
     if filename.startswith((*(f"{folder}{os.sep}" for folder in runtime), *_GENERATED)):
         return _Owner.RUNTIME
-    if re.search(r"[\\/](site|dist)-packages[\\/]", filename):
+    if is_installed(filename):
         return _Owner.LIBRARY
-    is_standard = filename.startswith(sysconfig.get_path("stdlib") + os.sep)
-    return _Owner.RUNTIME if is_standard else _Owner.USER
+    return _Owner.RUNTIME if is_standard(filename) else _Owner.USER
 
 
 def _name_within(parent: nn.Module, child: nn.Module) -> str:

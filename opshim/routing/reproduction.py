@@ -149,7 +149,7 @@ class _Call:
             return str(value)
         if isinstance(value, int | float | complex):
             is_data = "number" in argument.type or "Tensor" in argument.type
-            return _number(_stand_in(value) if is_data else value)
+            return _number(_placeholder(value) if is_data else value)
         return repr(_word(value)) if isinstance(value, str) else "None"
 
     def _kept(self, argument: Argument, length: int) -> int:
@@ -216,7 +216,7 @@ class _Call:
         return f"torch.zeros({shape}, dtype={dtype})"
 
 
-def _stand_in(number: int | float | complex) -> int | float | complex:
+def _placeholder(number: int | float | complex) -> int | float | complex:
     """A Scalar may be one of the user's values. Only those that select a code path are kept."""
     if isinstance(number, complex):
         return 1j

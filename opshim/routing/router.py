@@ -208,7 +208,7 @@ class Router:
                 why = route.absent if route.name in allowed else NOT_ALLOWED
                 _log.debug("%s cannot take the %s route: %s", op._name, route.name, why)
             plan += [(route.name, candidate) for candidate in found]
-        plan.sort(key=lambda step: step[1].leaves)
+        plan.sort(key=lambda step: step[1].leaves_device)
         return self._plans.setdefault((id(op), forced), plan)
 
     def _first_route(

@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
     #: It is made of other ops, so only a trial shows whether it stays on the device.
     needs_trial: bool = False
     #: It may copy its arguments off the device, so it comes after all those that do not.
-    leaves: bool = False
+    leaves_device: bool = False
     #: In place of `function`, where that depends on the call.
     choose: Callable[[Gap, Args, Kwargs], Kernel | None] | None = None
 
@@ -117,7 +117,7 @@ class OpenCLRoute(Route):
 
     def candidates(self, request: Request) -> Iterable[Candidate]:
         if kernel := opencl.find(request.op, request.backend, request.forced):
-            yield Candidate(kernel, leaves=getattr(kernel, "staged", False))
+            yield Candidate(kernel, leaves_device=getattr(kernel, "staged", False))
 
     def has_kernel(self, op: Op, table: KernelTable) -> bool:
         if not spec_of(table.profile.backend).opencl_memory:
@@ -141,7 +141,7 @@ class DecompositionRoute(Route):
         yield from (Candidate(function, needs_trial=True) for function in functions)
         if request.forced:
             # The user asked for it, so its leaves may take whichever routes are allowed.
-            yield from (Candidate(function, leaves=True) for function in functions)
+            yield from (Candidate(function, leaves_device=True) for function in functions)
 
     def _functions(self, op: Op, backend: Backend) -> list[Kernel]:
         found = list(decompositions.find(op))
@@ -186,7 +186,7 @@ class CpuRoute(Route):
 
     def candidates(self, request: Request) -> Iterable[Candidate]:
         op = request.op
-        yield Candidate(lambda *args, **kwargs: roundtrip.run(op, args, kwargs), leaves=True)
+        yield Candidate(lambda *args, **kwargs: roundtrip.run(op, args, kwargs), leaves_device=True)
 
     def differentiable(self, op: Op, on_host: Kernel) -> Kernel | None:
         return None if describe(op).is_view or describe(op).is_inplace_view else on_host

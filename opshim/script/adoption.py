@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
 from opshim._base.patches import around, record
-from opshim._torch import scripts
+from opshim._torch import function_modes
 from opshim._torch.arguments import tensors_in
 from opshim._torch.identity import transplant
 from opshim.script.mixing import Mixer, is_shared
@@ -49,7 +49,7 @@ class Adoption(TorchFunctionMode):
             around(self._hooks, nn.parallel.DistributedDataParallel, "__init__")(self._replicate)
         redirect.listener = self._retire
         self.__enter__()
-        stack.callback(scripts.withdraw, self)
+        stack.callback(function_modes.withdraw, self)
 
     def notes(self) -> list[str]:
         notes = ["Models in shared memory stayed on the CPU."] if self._left_shared else []
@@ -93,7 +93,7 @@ class Adoption(TorchFunctionMode):
     def _retire(self) -> None:
         self.state = State.RETIRED
         # This fails inside the mode's own handler and on other threads; a later call finishes it.
-        if scripts.withdraw(self):
+        if function_modes.withdraw(self):
             self._redirect.listener = None
             self._hooks.close()
 
@@ -147,7 +147,7 @@ class Adoption(TorchFunctionMode):
             args = tuple(map(self._as_input, args))
             kwargs = {name: self._as_input(value) for name, value in kwargs.items()}
         # The mode is off on other threads, and while backward recomputes a checkpoint.
-        with nullcontext() if scripts.is_active(self) else self:
+        with nullcontext() if function_modes.is_active(self) else self:
             return original(module, *args, **kwargs)
 
     def _as_input(self, value: Any) -> Any:

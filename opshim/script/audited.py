@@ -2,14 +2,13 @@
 
 import atexit
 import faulthandler
-import multiprocessing
 import pickle
 from pathlib import Path
 
 from opshim._base.errors import DeviceError, InputError
 from opshim.script import model_file, program
 from opshim.script.job import Job, Program
-from opshim.script.process import Process
+from opshim.script.process import Process, wait_for_workers
 from opshim.session import in_flight
 
 
@@ -48,7 +47,5 @@ def _refuse(job: Job, error: Exception) -> int:
 
 
 def _finish(process: Process) -> None:
-    for child in multiprocessing.active_children():
-        if not child.daemon:
-            child.join()
+    wait_for_workers()
     process.save()

@@ -6,15 +6,12 @@ it would start the CUDA driver, and a library must not be led to its own CUDA ke
 
 import enum
 import functools
-import os
-import sysconfig
 from sys import _getframe
 from types import FrameType
 from typing import Any
 
 from opshim._base import wrappers
-
-_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
+from opshim._base.sources import is_installed, is_standard
 
 
 class Caller(enum.IntEnum):
@@ -35,10 +32,7 @@ def _classify(module: str, filename: str) -> Caller:
         return Caller.TORCH
     if module in ("__main__", "__mp_main__"):
         return Caller.USER
-    installed = "site-packages" in filename or "dist-packages" in filename
-    if installed or os.path.normcase(filename).startswith(_STANDARD_LIBRARY):
-        return Caller.LIBRARY
-    return Caller.USER
+    return Caller.LIBRARY if is_installed(filename) or is_standard(filename) else Caller.USER
 
 
 def by_caller(least: Caller, replacement: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from opshim._base.patches import around, record
+from opshim._base.package import FOLDER
+from opshim._base.patches import around, set_variable
 from opshim._base.processes import JOB_VARIABLE
 from opshim.backends import registry
 from opshim.script.job import Job
@@ -20,11 +21,10 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 
 def hand_over(stack: ExitStack, job: Job, packages: list[str]) -> None:
     """Until `stack` closes, each new Python that imports torch joins `job`."""
-    home = str(Path(__file__).parents[2])
     triggers = " ".join(["torch", "opshim", *registry.packages()])
     order = json.dumps([vars(job), packages], default=os.fspath)
-    _set(stack, JOB_VARIABLE, "\n".join([sys.prefix, home, triggers, order]))
-    _set(stack, "PYTHONPATH", _path_with_startup(os.environ))
+    set_variable(stack, JOB_VARIABLE, "\n".join([sys.prefix, str(FOLDER.parent), triggers, order]))
+    set_variable(stack, "PYTHONPATH", _path_with_startup(os.environ))
 
     @around(stack, subprocess.Popen, "__init__")
     def start(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -37,7 +37,7 @@ def hand_over(stack: ExitStack, job: Job, packages: list[str]) -> None:
 
 def withhold(stack: ExitStack) -> None:
     """Keep from this process's children a job that it has inherited."""
-    _set(stack, JOB_VARIABLE, None)
+    set_variable(stack, JOB_VARIABLE, None)
 
 
 def inherited() -> tuple[Job, list[str]]:
@@ -49,14 +49,3 @@ def inherited() -> tuple[Job, list[str]]:
 def _path_with_startup(env: Mapping[str, Any]) -> str:
     others = os.fspath(env.get("PYTHONPATH", "")).split(os.pathsep)
     return os.pathsep.join([_STARTUP, *(entry for entry in others if entry not in ("", _STARTUP))])
-
-
-def _set(stack: ExitStack, name: str, value: str | None) -> None:
-    def put(text: str | None) -> None:
-        if text is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = text
-
-    record(stack, f"${name}", put, os.environ.get(name))
-    put(value)

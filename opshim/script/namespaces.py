@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from opshim._base.errors import DeviceError
-from opshim._base.patches import around, record, replace
+from opshim._base.patches import around, replace, set_variable
 from opshim._torch.accelerator import translate_devices
 from opshim.compat import accelerator, streams
 from opshim.compat.device_api import MPS_COUNTERS, DeviceApi, default_generator, functions_of
@@ -61,8 +61,7 @@ def install(stack: ExitStack, redirect: Redirect) -> None:
     if kind != "cuda":
         if "USE_HUB_KERNELS" not in os.environ:
             # Or Transformers, told of CUDA, downloads CUDA kernels for its layers.
-            os.environ["USE_HUB_KERNELS"] = "NO"
-            record(stack, "$USE_HUB_KERNELS", os.environ.pop, "USE_HUB_KERNELS", None)
+            set_variable(stack, "USE_HUB_KERNELS", "NO")
         tensor_types.install(stack, redirect)
         replace(stack, torch.cuda, "default_generators", (default_generator(api),))
         _generic_names(stack, redirect, api)

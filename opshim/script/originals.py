@@ -11,10 +11,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from opshim._base.logs import ignoring
 from opshim._base.package import cache_folder
 from opshim._base.patches import PERMANENT, around, record
 
@@ -105,7 +106,7 @@ class _Keeper:
         (draft / "path").write_bytes(os.fsencode(path))
         if has_content:
             shutil.copy2(path, draft / "content")
-        with suppress(OSError):  # Another process was first, so its copy is the older one.
+        with ignoring(OSError):  # Another process was first, so its copy is the older one.
             draft.rename(entry)
 
 

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from opshim._base.patches import around
-from opshim._torch import scripts
+from opshim._torch.trees import map_tree
 
 
 def install(stack: ExitStack, device: torch.device) -> None:
     def moved(inputs: Any) -> Any:
-        return scripts.map_tree(lambda tensor: tensor.to(device), inputs)
+        return map_tree(lambda tensor: tensor.to(device), inputs)
 
     @around(stack, nn.DataParallel, "__init__")
     def on_one_device(_: Any, self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -1,14 +1,13 @@
 """One process of a job: its device, its patch, the redirection, and the report that it leaves."""
 
 import atexit
+import dataclasses
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from dataclasses import replace as changed
+from contextlib import ExitStack
 from importlib import import_module
 from multiprocessing import process, spawn
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 
 import opshim
 from opshim._base.errors import InputError
+from opshim._base.logs import ignoring
 from opshim._base.patches import around, replace
 from opshim._torch.python_device import slot_is_taken
 from opshim.backends import registry
@@ -69,7 +69,7 @@ class Process:
         report = self._session.report
         rows = [self._since_fork(row) for row in report.ops]
         adopted = self.adoption.notes() if self.adoption else []
-        return changed(
+        return dataclasses.replace(
             report,
             ops=[row for row in rows if row.calls],
             notes=[*self.notes, *adopted, *report.notes],
@@ -136,7 +136,7 @@ class Process:
         old = self._inherited.get(row.key)
         if old is None:
             return row
-        return changed(
+        return dataclasses.replace(
             row,
             calls=row.calls - old.calls,
             seconds=max(0.0, row.seconds - old.seconds),
@@ -150,7 +150,7 @@ class Process:
             while True:
                 time.sleep(_SECONDS_BETWEEN_SAVES)
                 # The script may be adding a row just now, or the job may have ended.
-                with self._saving, suppress(RuntimeError, InputError):
+                with self._saving, ignoring(RuntimeError, InputError):
                     self._save_if_wanted()
                 if self.limit is not None:
                     self.limit.follow_workers(patient=True)
@@ -186,7 +186,7 @@ class Process:
                         self._keep_saving()
                 return original(*args, **kwargs)
             finally:
-                with suppress(InputError):
+                with ignoring(InputError):
                     self._save_if_wanted()
 
         if self.job.is_audit:
@@ -200,11 +200,18 @@ class Process:
                     original(status)
 
 
+def wait_for_workers() -> None:
+    """As multiprocessing does at exit, but before their reports are read."""
+    for child in process.active_children():
+        if not child.daemon:
+            child.join()
+
+
 def _is_data_loader(worker: Any) -> bool:
     return getattr(worker._target, "__module__", "").startswith("torch.utils.data")
 
 
-@dataclass
+@dataclasses.dataclass
 class _WorkerSetup:
     job: Job
     #: The backend's package, which the first process has found safe to import.
@@ -231,5 +238,5 @@ def join_job() -> None:
 
 def _save_at_exit(worker: Process, pid: int) -> None:
     if os.getpid() == pid:
-        with suppress(InputError):  # The job may have ended first.
+        with ignoring(InputError):  # The job may have ended first.
             worker.save()

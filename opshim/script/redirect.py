@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from opshim._base.patches import around, replace
-from opshim._torch import scripts
+from opshim._torch.builtin_functions import device_taking_functions, keep_scriptable
+from opshim._torch.function_modes import DeviceContext
 from opshim.backends.registry import specs
 from opshim.script.callers import Caller, caller_of
 
@@ -61,7 +62,7 @@ class Redirect:
 
 
 def install(stack: ExitStack, redirect: Redirect) -> None:
-    scripts.keep_scriptable(stack)
+    keep_scriptable(stack)
     _factories(stack, redirect)
     _moves(stack, redirect)
     _loading(stack, redirect)
@@ -80,14 +81,14 @@ def _factories(stack: ExitStack, redirect: Redirect) -> None:
             del kwargs["pin_memory"]
         return original(*args, **kwargs)
 
-    for owner, name in scripts.device_taking_functions():
+    for owner, name in device_taking_functions():
         around(stack, owner, name)(factory)
 
     @around(stack, torch, "Generator")
     def generator(original: Callable[..., Any], device: Any = "cpu") -> Any:
         return original(redirect(device))
 
-    @around(stack, scripts.DeviceContext, "__init__")
+    @around(stack, DeviceContext, "__init__")
     def by_default(original: Callable[..., Any], self: Any, device: Any) -> None:
         original(self, redirect(device))
 

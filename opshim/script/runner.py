@@ -17,7 +17,7 @@ from opshim._base.patches import around
 from opshim.report import Report
 from opshim.script import program
 from opshim.script.job import Job, Program, combined
-from opshim.script.process import Process
+from opshim.script.process import Process, wait_for_workers
 
 _log = logging.getLogger(__name__)
 # Its input ends when the script does, however that is ended.
@@ -35,12 +35,9 @@ def run(what: Program, deliver: Callable[[Report], None], **settings: Any) -> in
             stack.close()
 
     def finish() -> None:
-        if os.getpid() != pid:
-            return
-        for child in multiprocessing.active_children():
-            if not child.daemon:
-                child.join()
-        deliver(combined([process.report(), *job.reports()]))
+        if os.getpid() == pid:
+            wait_for_workers()
+            deliver(combined([process.report(), *job.reports()]))
 
     atexit.register(clean_up)
     process = Process(job)
@@ -69,7 +66,6 @@ def _temporary_folder() -> Path:
 
 def _spool_for_workers(stack: ExitStack, job: Job) -> None:
     """Make the folder when the first worker starts, with a process that removes it after a kill."""
-
     spool = job.spool
 
     def make() -> None:

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, NoReturn
@@ -20,6 +20,7 @@ from weakref import WeakSet
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from opshim._base.logs import ignoring
 from opshim._base.patches import around, record
 from opshim._base.processes import INTERRUPTS
 from opshim.report.text import count
@@ -87,7 +88,7 @@ class StepLimit:
             self._job.stopped.touch()
             self._save(note)
             for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-                with suppress(Exception):
+                with ignoring(Exception):
                     stream.flush()  # type: ignore[union-attr]
             for child in multiprocessing.active_children():
                 child.terminate()

@@ -13,13 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opshim._base import processes
 from opshim._base.errors import InputError
+from opshim._base.logs import ignoring
 from opshim.report import Report, Row
 from opshim.script.job import Job, Program, combined
 from opshim.script.originals import kept_originals
@@ -100,7 +101,7 @@ def _wait_for(child: subprocess.Popen[bytes], job: Job, stack: ExitStack) -> tup
 
 def clean_up(spool: str, pid: str) -> None:
     """The watchdog's work: end the script, and put back what it replaced."""
-    with suppress(OSError):
+    with ignoring(OSError):
         os.kill(int(pid), getattr(signal, "SIGKILL", signal.SIGTERM))
         time.sleep(0.5)  # It is not this process's child, so its end cannot be waited for.
     _settle_files(Job(Path(spool)), finished=False)
@@ -123,7 +124,7 @@ def _settle_files(job: Job, finished: bool) -> None:
             except OSError as error:
                 settled = False
                 message = f"cannot restore {path} ({error.strerror}): what it held is in {copy}"
-        with suppress(OSError):  # The terminal may be gone.
+        with ignoring(OSError):  # The terminal may be gone.
             print(f"opshim: {message}", file=sys.stderr)
     if settled:
         shutil.rmtree(job.spool, ignore_errors=True)

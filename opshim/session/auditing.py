@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from opshim._base.errors import InputError, UnsupportedOpError
-from opshim._torch.scripts import map_tree, own_tensors
+from opshim._torch.trees import map_tree, own_tensors
 from opshim.backends import live
 from opshim.backends.registry import built_in
 from opshim.devices import discovery

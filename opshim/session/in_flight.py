@@ -10,7 +10,7 @@ from opshim._torch.ops import Op
 from opshim.routing.router import TracedCall
 
 _ROOM = 256
-_slate: mmap.mmap | None = None
+_mapped: mmap.mmap | None = None
 
 
 def raised_in(error: BaseException | None) -> str:
@@ -28,24 +28,24 @@ def write_to(path: Path) -> None:
 
     It is mapped, so that writing takes no system call and yet survives an abort.
     """
-    global _slate
+    global _mapped
     path.write_bytes(bytes(_ROOM))
     with path.open("r+b") as file:
-        _slate = mmap.mmap(file.fileno(), _ROOM)
+        _mapped = mmap.mmap(file.fileno(), _ROOM)
 
 
 def announcing(op: Op, call: Callable[..., Any]) -> Callable[..., Any]:
     """`call`, which now names `op` while it runs. It is unchanged if nobody has asked for that."""
-    if _slate is None:
+    if _mapped is None:
         return call
-    slate, name = _slate, op.name().encode()[:_ROOM].ljust(_ROOM, b"\0")
+    mapped, name = _mapped, op.name().encode()[:_ROOM].ljust(_ROOM, b"\0")
     nothing = bytes(_ROOM)
 
     def announced(*args: Any) -> Any:
-        slate[:] = name
+        mapped[:] = name
         try:
             return call(*args)
         finally:
-            slate[:] = nothing
+            mapped[:] = nothing
 
     return announced

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import opshim
 from opshim.backends.profile import load_profile
 from opshim.tools.explain import explain
+from opshim.tools.ops.forecast import Forecast
 from opshim.tools.ops.listing import Listing
-from opshim.tools.ops.outlook import Outlook
 
 
 def model_step(device):
@@ -27,7 +27,7 @@ def test_ops_foretells_each_route(profile):
     with opshim.patch(report=False) as session:
         model_step(device)
     taken = {row.op: row.route for row in session.report.gaps if row.status == "missing"}
-    table = Listing(Outlook(load_profile(profile)), is_live=False).standings
+    table = Listing(Forecast(load_profile(profile)), is_live=False).standings
     assert taken
     assert {row.op: row.route for row in table if row.op in taken} == taken
 

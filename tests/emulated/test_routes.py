@@ -14,7 +14,7 @@ from opshim.impls import decompositions
 from opshim.report import schema
 from opshim.routing import routes
 from opshim.routing.recording import LOCATED_CALLS
-from opshim.tools.ops.outlook import Outlook
+from opshim.tools.ops.forecast import Forecast
 
 ERFINV = torch.ops.aten.erfinv.out
 
@@ -37,12 +37,12 @@ class LookupRoute(routes.Route):
 def test_one_class_adds_a_route(request):
     with pytest.raises(opshim.InputError, match="no route 'lookup'"):
         opshim.patch(routes=["lookup"])
-    assert Outlook(load_profile("bare")).route(ERFINV) == "cpu"
+    assert Forecast(load_profile("bare")).route(ERFINV) == "cpu"
     route = LookupRoute()
     routes.ROUTES.insert(-1, route)
     request.addfinalizer(lambda: routes.ROUTES.remove(route))
 
-    assert Outlook(load_profile("bare")).route(ERFINV) == "lookup"
+    assert Forecast(load_profile("bare")).route(ERFINV) == "lookup"
     x = torch.rand(2, 2).to(opshim.emulate("bare"))
     with opshim.patch(report=False) as session:
         assert x.erfinv().tolist() == [[7, 7], [7, 7]]

@@ -12,6 +12,7 @@ from typing import Any
 from opshim._torch import decomp
 from opshim._torch.arguments import tensors_in
 from opshim._torch.ops import Op, overloads
+from opshim._torch.schema import describe
 from opshim.impls.decompositions.common import INF, floating, need_all, real
 
 # A name without an overload covers all the functional ones.
@@ -58,7 +59,7 @@ def find(op: Op) -> Callable[..., Any] | None:
     """torch's decomposition of a functional op, if it is listed and this torch has it."""
     name = op.name().removeprefix("aten::")
     gate = _GATES.get(name) or _GATES.get(name.partition(".")[0])
-    if gate is None or decomp.writes(op):
+    if gate is None or describe(op).is_mutable:
         return None
     function = decomp.torch_decomposition(op)
     return None if function is None else gate(function)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from opshim._base.bounded import BoundedDict
-from opshim._torch import decomp
 from opshim._torch.arguments import map_tensors, memory_id, tensors_in, with_tensors_for_numbers
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -33,7 +32,7 @@ def find(op: Op) -> list[Function]:
 
 
 def _checked(op: Op) -> list[Function]:
-    if describe(op).is_view or decomp.writes(op):
+    if describe(op).is_view or describe(op).is_mutable:
         return written_for(op)
     return [_like_a_kernel(op, function) for function in written_for(op)]
 

@@ -5,6 +5,7 @@ covers and gets its strides back on the other side.
 """
 
 import itertools
+import logging
 import threading
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from opshim._torch.arguments import CPU, has_storage, memory_id
 from opshim._torch.strides import is_dense, overlapping, span
+
+_log = logging.getLogger(__name__)
 
 
 class _Meter(threading.local):
@@ -113,7 +116,7 @@ def to_host(tensor: Tensor, *, by_span: bool = False) -> Tensor:
         try:
             gathered = _distinct(tensor).contiguous()
         except RuntimeError:
-            pass  # The backend cannot gather a view, but the span below needs only a plain copy.
+            _log.debug("The backend cannot gather a view, so its span is read", exc_info=True)
         else:
             host = blank_like(tensor)
             # Outside the `try`: a read raises earlier kernels' errors.
@@ -149,7 +152,7 @@ def write_back(target: Tensor, host: Tensor, *, by_span: bool = False) -> None:
             target.copy_(to_device(host.contiguous(), target.device))
             return
         except RuntimeError:
-            pass  # The backend cannot scatter into a view: rewrite the whole span instead.
+            _log.debug("The backend cannot write a view, so its span is written", exc_info=True)
     flat = whole_span(target)
     image = torch.empty(flat.shape, dtype=flat.dtype, device="cpu") if dense else download(flat)
     _distinct(image.as_strided(target.shape, target.stride())).copy_(_distinct(host, like=target))

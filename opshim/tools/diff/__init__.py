@@ -30,7 +30,7 @@ def _load(name: str) -> Profile | Report:
     data = read_json(name, schema.SIZE_LIMIT)
     if isinstance(data, dict) and "kernels" in data:
         return load_profile(name)
-    if isinstance(data, dict) and ("ops" in data or "reports" in data):
-        return Report.from_dict(data, name)
     schema.check_format(data, name, "report or profile")
-    raise InputError(f'{name} is not an opshim report or profile: it has no "ops" or "kernels"')
+    if schema.kind_of(data) is None:
+        raise InputError(f'{name} is not an opshim report or profile: it has no "ops" or "kernels"')
+    return Report.from_dict(data, name)

@@ -1,6 +1,7 @@
 """The looks that may crash or hang. Each function runs in a child process, and returns JSON."""
 
 import json
+import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +12,8 @@ from typing import Any
 from opshim._base import patches
 from opshim._base.errors import DeviceTimeoutError
 from opshim.backends import registry
+
+_log = logging.getLogger(__name__)
 
 
 def torch_facts() -> dict[str, Any]:
@@ -41,7 +44,8 @@ def _can_emulate() -> bool:
 
     try:
         opshim.emulate("bare")
-    except opshim.DeviceError:
+    except opshim.DeviceError as error:
+        _log.debug("No device can be emulated: %s", error)
         return False
     return True
 

@@ -15,7 +15,7 @@ from opshim.tools.explain.causes import CAUSES, KINDS, LOOKALIKES, UNNAMED, Caus
 from opshim.tools.explain.explanation import Finding
 from opshim.tools.explain.messages import MESSAGES, OUT_OF_TREE, WITH_GAPS, WORDS
 from opshim.tools.explain.scanning import Scan, Sighting, Tally
-from opshim.tools.ops.outlook import Outlook, needs_kernel
+from opshim.tools.ops.forecast import Forecast, needs_kernel
 
 _LIST_REACH = 4000  # how far below a message a bare name still belongs to it
 _MOST_SUGGESTIONS = 25  # each is a search of every op's name
@@ -46,7 +46,7 @@ def findings_in(scan: Scan, backend: str = "") -> list[Finding]:
     missing = frozenset(finding.op for finding in findings)
     for finding in findings:
         if finding.cause.name not in LOOKALIKES:
-            _forecast(finding, missing)
+            _add_forecast(finding, missing)
     return findings
 
 
@@ -134,7 +134,7 @@ def _merged(findings: list[Finding]) -> list[Finding]:
     return list(merged.values())
 
 
-def _forecast(finding: Finding, missing: frozenset[str]) -> None:
+def _add_forecast(finding: Finding, missing: frozenset[str]) -> None:
     """Fill in what newer releases have, and the route."""
     op = _op_of(finding.op)
     profile = load_profile(finding.backend) if finding.backend in shipped_profiles() else None
@@ -156,7 +156,7 @@ def _forecast(finding: Finding, missing: frozenset[str]) -> None:
     elif finding.cause.name == "sparse" or (op is None and not finding.op.startswith("aten::")):
         finding.route = "cpu"
     elif op is not None:
-        finding.route = _outlook(finding.backend, missing).route(live.delegate_of(op) or op)
+        finding.route = _forecast_for(finding.backend, missing).route(live.delegate_of(op) or op)
     if route := selectable().get(finding.route or ""):
         finding.route_summary = route.summary
 
@@ -174,9 +174,9 @@ def _has(profile: Profile, name: str, op: Op | None) -> bool:
 
 
 @cache
-def _outlook(backend: str, missing: frozenset[str]) -> Outlook:
+def _forecast_for(backend: str, missing: frozenset[str]) -> Forecast:
     """What the log calls missing is missing, whatever a profile says."""
     # A backend that opshim has no profile of is taken to have as much as DirectML.
-    stand_in = Profile(backend, kernels=load_profile("directml").kernels)
-    profile = load_profile(backend) if backend in shipped_profiles() else stand_in
-    return Outlook(profile, without=missing)
+    assumed = Profile(backend, kernels=load_profile("directml").kernels)
+    profile = load_profile(backend) if backend in shipped_profiles() else assumed
+    return Forecast(profile, without=missing)

@@ -4,6 +4,7 @@ A storage's data pointer there is its `cl_mem`. The backend's queue is out of re
 starts when theirs is idle, and is idle again before the call returns.
 """
 
+import logging
 from functools import cache, partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from opshim.impls.opencl.runtime.context import Runtime, state
 from opshim.impls.opencl.runtime.memory import block_of
 from opshim.impls.opencl.runtime.pool import Block, Buffer, Pool
 from opshim.impls.opencl.runtime.replay import Unplannable
+
+_log = logging.getLogger(__name__)
 
 
 def _wrap(storage: Any) -> Buffer:
@@ -56,7 +59,8 @@ def _runtime(device: torch.device) -> Runtime:
 def platform_of(device: torch.device) -> str | None:
     try:
         return _runtime(torch.device(device.type, device.index or 0)).limits.platform
-    except Declined:
+    except Declined as reason:
+        _log.debug("The platform of %s is not known: %s", device, reason)
         return None
 
 

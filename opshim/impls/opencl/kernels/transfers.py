@@ -1,11 +1,10 @@
 """`copy_` in all its forms: to the device, from it, and within it, with any strides and dtypes."""
 
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 
 from opshim._base.errors import Declined
+from opshim._base.logs import ignoring
 from opshim._torch.strides import is_dense, span
 from opshim.impls.host.transfer import flip_lazy_bits
 from opshim.impls.opencl.codegen.elementwise import elementwise, move
@@ -62,7 +61,7 @@ def _download(target: Tensor, source: Tensor) -> None:
     plain = flip_lazy_bits(source, source)
     if span(plain) > 4 * plain.numel() + 4096:
         # Gathering first is cheaper than reading all that lies between the elements.
-        with suppress(Declined):
+        with ignoring(Declined):
             gathered = empty(plain.shape, plain.dtype)
             _copy_within(gathered, plain)
             plain = gathered

@@ -3,6 +3,7 @@
 import ctypes
 import ctypes.util
 import functools
+import logging
 import os
 import time
 from typing import Any
@@ -15,6 +16,7 @@ from opshim.impls.opencl.products import tuning
 from opshim.impls.opencl.products.contraction import Contraction, Triangle
 from opshim.impls.opencl.runtime.api import block_of, current, no_replay
 
+_log = logging.getLogger(__name__)
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112
 # CLBlast's launches cannot be replayed and it builds its programs in every process, so it is
 # only asked about large products, and must win clearly.
@@ -31,7 +33,8 @@ def library() -> Any:
         try:
             path = name or ctypes.util.find_library("clblast")
             gemm = ctypes.CDLL(path).CLBlastSgemm if path else None
-        except (OSError, AttributeError):
+        except (OSError, AttributeError) as error:
+            _log.debug("CLBlast does not load as %s: %s", name, error)
             continue
         if gemm is not None:
             size, pointer, number = ctypes.c_size_t, ctypes.c_void_p, ctypes.c_float
@@ -54,7 +57,8 @@ def run_if_faster(work: Contraction) -> bool:
         return False
     try:
         run(work)
-    except Declined:
+    except Declined as reason:
+        _log.debug("CLBlast declined a product: %s", reason)
         return False
     return True
 
@@ -70,7 +74,8 @@ def _wins(work: Contraction) -> bool:
             start = time.monotonic()
             try:
                 theirs = tuning.seconds_of(lambda: run(work))
-            except Declined:
+            except Declined as reason:
+                _log.debug("CLBlast cannot be timed: %s", reason)
                 theirs = ours
         choices.spend(time.monotonic() - start)
         choices.remember(key, theirs < _MARGIN * ours)

@@ -1,6 +1,5 @@
 """Builds OpenCL programs, and keeps their binaries on disk."""
 
-import contextlib
 import hashlib
 import logging
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opshim._base.errors import Declined
+from opshim._base.logs import ignoring
 from opshim._base.package import cache_folder
 from opshim.impls.opencl.runtime.context import Runtime
 
@@ -61,7 +61,7 @@ def build(runtime: Runtime, source: str) -> Any:
     path = cache_directory() / f"{hashlib.sha256(identity.encode()).hexdigest()}.v1.bin"
     binary = _load(path)
     if binary:
-        with contextlib.suppress(BuildError, cl.Error):
+        with ignoring(BuildError, cl.Error):
             return built([device], [binary])
     program = built(source)
     position = program.get_info(cl.program_info.DEVICES).index(device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from opshim._base import processes
 from opshim._base.errors import DeviceError
 from opshim.impls.opencl.runtime.vendors import OTHER, Family, family_of
 
+_log = logging.getLogger(__name__)
 FORKED = (
     "OpenCL cannot be used in a process that was forked after it had started. Keep a Dataset's "
     'tensors on the CPU, or start the process with multiprocessing\'s "spawn" method'
@@ -107,19 +109,21 @@ def _listed() -> list[Any]:
     try:
         import pyopencl as cl
     except (ImportError, OSError):
+        _log.debug("pyopencl does not load", exc_info=True)
         return []
     found: list[Any] = []
     if _first_process() != os.getpid():
         return found
     try:
         platforms = cl.get_platforms()
-    except cl.Error:
+    except cl.Error as error:
+        _log.debug("OpenCL lists no platform: %s", error)
         return []
     for platform in platforms:
         try:
             found += [d for d in platform.get_devices() if d.available and d.compiler_available]
-        except cl.Error:  # a driver left behind by a card that is gone
-            continue
+        except cl.Error as error:  # a driver left behind by a card that is gone
+            _log.debug("An OpenCL platform lists no device: %s", error)
     return sorted(found, key=_rank)
 
 

@@ -8,11 +8,12 @@ from opshim.backends import live
 from opshim.backends.faults import rules_for
 from opshim.backends.profile import Fault, Profile
 from opshim.impls.variants import functional_of
+from opshim.report.schema import own_route
 from opshim.routing.routes import ROUTES
 
 
 @dataclass(frozen=True)
-class Standing:
+class OpForecast:
     op: str
     #: `native`, `missing`, `composite` (torch builds it from other ops), `failed` or `wrong`.
     status: str
@@ -33,7 +34,7 @@ def needs_kernel(op: Op) -> bool:
     return _without_kernels().is_missing(op) or op.name() in live.FOUNDATIONS
 
 
-class Outlook:
+class Forecast:
     """A backend as its profile describes it, but for the kernels in `without`."""
 
     def __init__(self, profile: Profile, without: frozenset[str] = frozenset()) -> None:
@@ -49,19 +50,18 @@ class Outlook:
     def has(self, name: str) -> bool:
         return name in self._kernels
 
-    def standing(self, op: Op) -> Standing:
+    def of(self, op: Op) -> OpForecast:
         kernel = op if self.has(op.name()) else live.delegate_of(op) or op
         names = op.name(), kernel.name()
         if faults := tuple(self._faults.get(kernel, ())):
             status = "wrong" if any(fault.status == "wrong" for fault in faults) else "failed"
             if not self._lacks(kernel):
-                return Standing(names[0], status, self.route(kernel, faults), names[1], faults)
+                return OpForecast(names[0], status, self.route(kernel, faults), names[1], faults)
         if self.has(kernel.name()):
-            own = "opencl" if self.profile.backend == "opencl" else "native"
-            return Standing(names[0], "native", own, names[1])
+            return OpForecast(names[0], "native", own_route(self.profile.backend), names[1])
         if not needs_kernel(kernel):
-            return Standing(names[0], "composite", "", names[1])
-        return Standing(names[0], "missing", self.route(kernel), names[1])
+            return OpForecast(names[0], "composite", "", names[1])
+        return OpForecast(names[0], "missing", self.route(kernel), names[1])
 
     def route(self, op: Op, faults: tuple[Fault, ...] = ()) -> str:
         """The first route that would serve `op` if the backend could not."""
