@@ -65,6 +65,14 @@ class BackendSpec:
         """Text that changes with the device and its driver. None if the backend does not tell."""
         return None
 
+    def free_and_total_memory(self, index: int) -> tuple[int, int] | None:
+        """In bytes, for a backend that has no `mem_get_info`. None if nothing else tells."""
+        return None
+
+    def allocated_memory(self, index: int) -> int:
+        """The bytes in its tensors, for a backend that has no `memory_allocated`."""
+        return 0
+
     def switches(self) -> tuple[Any, ...]:
         """Its settings that choose a kernel or its precision, and may change at any call."""
         return ()

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from opshim.backends import live
+from opshim.backends.spec import BackendSpec
 from opshim.devices import host_memory
 
 # A card with float16, and without the flash attention that libraries would load CUDA kernels for.
@@ -46,6 +47,12 @@ class DeviceApi:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._backend = None if device.type == "cpu" else live.backend_of(device)
+        # An emulated device has the host's memory, whichever backend it stands for.
+        self._spec = (
+            self._backend.spec
+            if self._backend and not self._backend.emulated
+            else BackendSpec(device.type)
+        )
         # A copy, since these very methods may be added to the module.
         module = getattr(torch, device.type, None)  # Some backends give a class for it.
         names = {*dir(module), *dir(type(module))}
@@ -100,7 +107,8 @@ class DeviceApi:
     def mem_get_info(self, device: Any = None) -> tuple[int, int]:
         if self._backend is None:
             return host_memory.free_and_total()
-        return self._own("mem_get_info", otherwise=self._memory_from_total)
+        told = self._spec.free_and_total_memory(self._device.index or 0)
+        return told or self._own("mem_get_info", otherwise=self._memory_from_total)
 
     def _memory_from_total(self) -> tuple[int, int]:
         total = self._own("recommended_max_memory")
@@ -149,7 +157,9 @@ class DeviceApi:
         # The least that it can be: a peak is at least the present, and a pool its contents.
         if name.startswith("max_"):
             return self._counter(name.removeprefix("max_"))
-        return self._counter("memory_allocated") if name == "memory_reserved" else 0
+        if name == "memory_reserved":
+            return self._counter("memory_allocated")
+        return self._spec.allocated_memory(self._device.index or 0)
 
     def memory_allocated(self, device: Any = None) -> int:
         return self._counter("memory_allocated")

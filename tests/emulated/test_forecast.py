@@ -27,7 +27,7 @@ def test_ops_foretells_each_route(profile):
     with opshim.patch(report=False) as session:
         model_step(device)
     taken = {row.op: row.route for row in session.report.gaps if row.status == "missing"}
-    table = Listing(Forecast(load_profile(profile)), is_live=False).standings
+    table = Listing(Forecast(load_profile(profile)), is_live=False).entries
     assert taken
     assert {row.op: row.route for row in table if row.op in taken} == taken
 

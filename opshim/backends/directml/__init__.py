@@ -11,11 +11,13 @@ from typing import Any
 
 from opshim._base import processes
 from opshim._base.errors import DeviceTimeoutError
-from opshim.backends.directml.dxcore import driver_versions
+from opshim._base.logs import ignoring
+from opshim.backends.directml import dxcore
 from opshim.backends.spec import BackendSpec
 
 #: A first import of torch, which a virus scanner reads along with, can take over a minute.
 _SECONDS = 180
+_TILE_MIB = 64
 _ASK = "import torch_directml as d; sys.exit(0 if d.is_available() else 'none is listed')"
 
 
@@ -50,8 +52,25 @@ class Spec(BackendSpec):
         return self.package.device_name(self.package.default_device()) if has_adapter() else ""
 
     def driver(self, index: int) -> str:
-        name = self.package.device_name(index).strip("\0 ")
-        return f"{name}, drivers {', '.join(driver_versions())}"
+        # Those of all adapters, as two may have one name.
+        versions = sorted(adapter.driver for adapter in dxcore.adapters())
+        return f"{self._name(index)}, drivers {', '.join(versions)}"
+
+    def free_and_total_memory(self, index: int) -> tuple[int, int] | None:
+        # torch-directml tells only an adapter's name. Namesakes are taken to be in DXCore's order.
+        *earlier, name = map(self._name, range(index + 1))
+        with ignoring(OSError, IndexError):
+            adapter = [each for each in dxcore.adapters() if each.name == name][earlier.count(name)]
+            return adapter.free_memory, adapter.total_memory
+        return None
+
+    def allocated_memory(self, index: int) -> int:
+        # Each number is the filled share of one tile. Only an allocator that uses tiles gives any.
+        tiles = getattr(self.package, "gpu_memory", None)
+        return round(sum(tiles(index, _TILE_MIB)) * _TILE_MIB * 2**20) if tiles else 0
+
+    def _name(self, index: int) -> str:
+        return self.package.device_name(index).strip("\0 ")
 
 
 @cache
