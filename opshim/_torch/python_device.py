@@ -1,6 +1,7 @@
 """Torch's experimental support for a device written in Python, and its traps."""
 
 import ctypes
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat, starmap
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import DeviceError
 from opshim._base.patches import PERMANENT, record, replace
 from opshim._torch.dispatcher import Kernels, cpu_kernel, private_device_type, registered
 
@@ -21,6 +23,15 @@ _for_good = Kernels()
 storage_at = torch._C._construct_storage_from_data_pointer
 #: A tensor over another's storage, given sizes, strides and a shift. It checks no bounds.
 restrided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+# Once PrivateUse1 has a name, `getAccelerator()` is PrivateUse1 for good. Autograd then finds no
+# stream for the nodes of any other accelerator, and asserts that it has one.
+_NO_STREAM = re.compile(r"opt_\w+_stream\b.*INTERNAL ASSERT FAILED")
+_ONE_ACCELERATOR = (
+    "backward() cannot run on CUDA, XPU or MPS tensors here: torch's autograd serves one "
+    "accelerator in a process, and that has been {0!r} since opshim opened it. Run this backward "
+    "pass before {0!r} is opened, or in another process"
+)
 
 
 def slot_is_taken() -> bool:
@@ -116,6 +127,10 @@ class _Engine:
             error = _stash.pop()
             if error is None:
                 raise
+        except RuntimeError as failure:
+            if not _NO_STREAM.search(str(failure)):
+                raise
+            raise DeviceError(_ONE_ACCELERATOR.format(private_device_type())) from failure
         raise error
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pyopencl as cl
 import pytest
@@ -199,3 +200,15 @@ def test_threads_share_the_device(device):
     finally:
         sys.setswitchinterval(interval)
     assert [set(total.tolist()) for total in totals] == [{300.0 * n * n} for n in range(4)]
+
+
+def test_backward_on_another_accelerator_says_why_it_cannot_run(monkeypatch):
+    def assertion(*args, **kwargs):
+        raise RuntimeError(
+            'opt_ready_stream && opt_parent_stream INTERNAL ASSERT FAILED at "engine.cpp":1085'
+        )
+
+    engine = torch.autograd.Variable._execution_engine
+    monkeypatch.setattr(engine, "_engine", SimpleNamespace(run_backward=assertion))
+    with pytest.raises(opshim.DeviceError, match=r"one accelerator.*'opencl'.*another process"):
+        torch.ones((), requires_grad=True).backward()
