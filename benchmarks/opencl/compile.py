@@ -10,10 +10,10 @@ cached by compiler, target and source. The exit status is 1 if a program fails o
 import argparse
 import hashlib
 import json
+import os
 import re
 import shlex
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -56,16 +56,22 @@ def label(source: str) -> str:
     return f"{kind} {macros['BM']}x{macros['BN']}x{macros['BK']} {'/'.join(reads)}{whole}"
 
 
+def _spent() -> float:
+    """The compilers' CPU seconds so far, which a busy machine does not stretch."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def build(
     command: Sequence[str], version: str, target: str, source: Path
 ) -> tuple[list[Usage], float]:
     key = hashlib.sha256(repr((version, target, source.name)).encode()).hexdigest()[:16]
     saved = source.with_name(f"{key}.json")
     if not saved.exists():
-        start = time.monotonic()
+        start = _spent()
         compiler = compilers.clang if target.startswith("gfx") else compilers.ocloc
         usages = compiler(command, target, source)
-        write_atomic(saved, json.dumps([usages, time.monotonic() - start]))
+        write_atomic(saved, json.dumps([usages, _spent() - start]))
     rows, seconds = json.loads(saved.read_bytes())
     return [Usage(*row) for row in rows], seconds
 
