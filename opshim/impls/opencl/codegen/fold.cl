@@ -3,6 +3,9 @@
 // A row is the set of points that reduce to one result. A work-group takes one chunk of a few
 // rows, and `lanes` work-items share each row. Either neighbouring lanes or neighbouring rows sit
 // in neighbouring work-items, whichever are neighbours in memory.
+//
+// A row that is too long for one launch is STAGED. Stage n takes pass n over one chunk, once it has
+// merged every chunk's results of the earlier passes. Two last stages apply and finish.
 $declarations
 
 __kernel void fold($parameters, OUT(long, partials), Layout layout) {
@@ -11,8 +14,8 @@ __kernel void fold($parameters, OUT(long, partials), Layout layout) {
     const int item = get_local_id(0);
     const int lanes = GROUP == 1 ? 1 : layout.lanes;
     const int lane = (item >> layout.lane_shift) & (lanes - 1);
-    const int chunk = (uint)get_group_id(0) / (uint)layout.tiles;
-    const int tile = (int)get_group_id(0) - chunk * layout.tiles;
+    const int chunk = GROUP_NUMBER(GROUP) / (uint)layout.tiles;
+    const int tile = (int)GROUP_NUMBER(GROUP) - chunk * layout.tiles;
     const int wanted = tile * layout.slots + ((item >> layout.slot_shift) & (layout.slots - 1));
 
     // Work-items past the last row must reach the barriers, so they get an empty range instead.
@@ -23,8 +26,10 @@ __kernel void fold($parameters, OUT(long, partials), Layout layout) {
 
     $prologue
     $passes
-    $apply
-    if (live && lane == 0) {
+    if (!STAGED || layout.stage == APPLY) {
+        $apply
+    }
+    if (live && lane == 0 && (!STAGED || layout.stage == FINISH)) {
         $finish
     }
 }

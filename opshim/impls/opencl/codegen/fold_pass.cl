@@ -1,8 +1,9 @@
 // One pass over a row. It leaves the row's state in every lane.
 State$n state$n = start$n();
-if (SPLITS && layout.stage == MERGE_PARTIALS) {
-    for (int point = begin; point < end; point += lanes)
-        state$n = merge$n(state$n, ((__global State$n *)partials)[point * layout.rows + row]);
+__global State$n *pieces$n = (__global State$n *)(partials + $n * layout.room);
+if (STAGED ? layout.stage > $n : SPLITS && layout.stage == MERGE_PARTIALS) {
+    for (int piece = lane; piece < (live ? layout.chunks : 0); piece += lanes)
+        state$n = merge$n(state$n, pieces$n[piece * layout.rows + row]);
 } else {
     $accumulate
 }
@@ -18,8 +19,8 @@ for (int reach = lanes >> 1; reach > 0; reach >>= 1) {
 }
 state$n = shared$n[item - (lane << layout.lane_shift)];
 #endif
-if (SPLITS && layout.stage == WRITE_PARTIALS) {
-    if (live && lane == 0) ((__global State$n *)partials)[chunk * layout.rows + row] = state$n;
+if (STAGED ? layout.stage == $n : SPLITS && layout.stage == WRITE_PARTIALS) {
+    if (live && lane == 0) pieces$n[chunk * layout.rows + row] = state$n;
     return;
 }
 $publish

@@ -9,7 +9,7 @@ import torch
 from opshim.impls.opencl.codegen import statements as code
 from opshim.impls.opencl.codegen.operands import Argument, Bound, Space, is_large
 from opshim.impls.opencl.runtime.api import empty, limits
-from opshim.impls.opencl.runtime.programs import fill_in, shrinking
+from opshim.impls.opencl.runtime.programs import effort_of, fill_in, shrinking
 
 _WHOLE, _WRITE_PARTIALS, _MERGE_PARTIALS = range(3)
 # Values are summed in blocks of this many, so that rounding error grows slowly along a long row.
@@ -103,7 +103,11 @@ def fold(
     share = 16 // along.width if large and rows >= 16 * limits().compute_units else 4
     first = _tiling(group, rows, along.points, columns, splits, share)
     steps = -(-along.points // first.lanes)
-    held = max(_ceil_pow2(steps), 4) if large and not splits else 0
+    reads = along.width * len(varying) * (len(passes) + bool(apply))  # for each point
+    staged = not splits and steps * reads > limits().longest_loop
+    if staged:
+        first = _tiling(group, rows, along.points, columns, True, share)
+    held = max(_ceil_pow2(steps), 4) if large and not splits and not staged else 0
     text = _source(
         _Variant(
             passes,
@@ -118,18 +122,26 @@ def fold(
             (4 if along.width > 1 else 8) if large and group > 1 else 1,
         )
     )
-    program = bound.program(text, GROUP=group, SPLITS=int(splits))
+    program = bound.program(text, GROUP=group, SPLITS=splits, STAGED=staged)
     chunks = max(-(-along.points // first.span), 1)
-    partials = empty((chunks, rows, len(passes[0].fields)), torch.int64) if chunks > 1 else None
+    room = chunks * rows * max(len(one.fields) for one in passes) if staged or chunks > 1 else 0
+    partials = empty((len(passes), room), torch.int64) if room else None
     spaces = kept.values() + along.values()
 
     def launch(stage: int, tiling: _Tiling, pieces: int) -> None:
-        layout = bound.layout(stage, *tiling, *spaces)
-        program.launch("fold", tiling.tiles * pieces, group, *bound.arguments, partials, layout)
+        arguments = *bound.arguments, partials, bound.layout(stage, chunks, room, *tiling, *spaces)
+        effort = effort_of(group, tiling.span // tiling.lanes * reads)
+        program.launch("fold", tiling.tiles * pieces, group, *arguments, effort=effort)
 
-    launch(_WRITE_PARTIALS if chunks > 1 else _WHOLE, first, chunks)
-    if chunks > 1:
+    if staged:
+        for stage in range(len(passes) + bool(apply)):
+            launch(stage, first, chunks)
+        launch(len(passes) + 1, first, 1)
+    elif chunks > 1:
+        launch(_WRITE_PARTIALS, first, chunks)
         launch(_MERGE_PARTIALS, _tiling(group, rows, chunks, rows >= 512, False), 1)
+    else:
+        launch(_WHOLE, first, 1)
 
 
 def _ceil_pow2(n: int) -> int:
@@ -243,7 +255,8 @@ def _source(variant: _Variant) -> str:
     fields += code.space_fields(variant.inner, "at", variant.rank)
     declarations = [
         f"enum {{ WRITE_PARTIALS = {_WRITE_PARTIALS}, MERGE_PARTIALS = {_MERGE_PARTIALS} }};",
-        scope.declarations(["stage", *_Tiling._fields, *fields]),
+        f"enum {{ APPLY = {len(passes)}, FINISH }};",
+        scope.declarations(["stage", "chunks", "room", *_Tiling._fields, *fields]),
         *(_pass_functions(n, one) for n, one in enumerate(passes)),
     ]
     prologue = [

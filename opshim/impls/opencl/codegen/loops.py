@@ -28,14 +28,16 @@ def each(
     helpers: str = "",
     vectorize: bool = True,
     general: bool = False,
+    steps: int = 1,
     more: Mapping[str, Argument] | None = None,
     **arguments: Argument,
 ) -> None:
     """Run `body` at every point of `shape`, in the memory order of the first operand.
 
     `compute` gives the C type `C`, `checks` names the op for `CHECK_INDEX`, and `helpers` is C for
-    file scope. A body that is long or loops gains nothing from `vectorize`. `more` holds further
-    arguments, such as those whose names are computed.
+    file scope. A body that is long or loops gains nothing from `vectorize`. One that loops
+    says about how many `steps` it takes, and its caller keeps them within `limits().longest_loop`.
+    `more` holds further arguments, such as those whose names are computed.
 
     A large problem gets a program of its own layout. A `general` program instead serves every size
     and layout, and may read through one name the very elements that it writes through another.
@@ -52,9 +54,8 @@ def each(
     elif vectorize:
         space.vectorize()
     program = bound.program(_source(body, bound.scope(space), len(space.sizes), space.width))
-    program.each(
-        "each", space.points, *bound.arguments, bound.layout(space.points, *space.values())
-    )
+    layout = bound.layout(space.points, *space.values())
+    program.each("each", space.points, *bound.arguments, layout, steps=steps)
 
 
 def _launch_general(bound: Bound, space: Space, body: str) -> None:

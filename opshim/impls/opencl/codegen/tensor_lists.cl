@@ -4,7 +4,7 @@ typedef struct { row_t row[$rows]; } table_t;
 typedef struct { C row[$rows][$numbers]; } numbers_t;
 
 __kernel void batch($parameters) {
-    const int group_ = get_group_id(0), chunk = done_ + group_;
+    const int group_ = GROUP_NUMBER(GROUP), chunk = done_ + group_;
     row_t row_;
     $prologue
     const bool aligned_ = ($offsets) % 4 == 0;

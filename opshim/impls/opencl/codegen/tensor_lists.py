@@ -20,6 +20,7 @@ from opshim.impls.opencl.runtime.dtypes import c_type, scalar
 from opshim.impls.opencl.runtime.memory import block_of, check_size
 from opshim.impls.opencl.runtime.programs import (
     Whole,
+    effort_of,
     fill_in,
     read_sources,
     shrinking,
@@ -141,7 +142,7 @@ def run(
     )
     for t in (t for each in lists for t in each):
         check_size(t.storage_offset() + t.numel())
-    done = 0
+    done, effort = 0, effort_of(limits.group, 4 * _QUADS * len(lists))
     for start in range(0, len(lists[0]), slots):
         table: list[int] = []
         pointers: list[Whole] = []
@@ -158,7 +159,8 @@ def run(
             pointers += [Whole(None)] * len(lists)
         values = [numbers.part(start * number_bytes, slots * number_bytes)] if numbers else []
         packed = struct.pack(f"{len(table)}i", *table)
-        built.launch("batch", groups, limits.group, done, packed, *values, *shared, *pointers)
+        arguments = done, packed, *values, *shared, *pointers
+        built.launch("batch", groups, limits.group, *arguments, effort=effort)
         done += groups
 
 

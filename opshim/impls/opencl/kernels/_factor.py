@@ -12,7 +12,7 @@ from torch import Tensor
 from opshim.impls.opencl.codegen.folds import group_size
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import broadcast, source, target
-from opshim.impls.opencl.runtime.api import empty, program, zeros
+from opshim.impls.opencl.runtime.api import effort_of, empty, program, zeros
 
 _BLOCK = 32
 
@@ -55,6 +55,7 @@ def substitute(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tensor:
             }""",
             compute=b.dtype,
             vectorize=False,
+            steps=size * size,
             b=target(b, [*b.stride()[:-2], b.stride(-1)]),
             a=source(a, [*broadcast(a)[:-2], 0]),
             stride=b.stride(-2),
@@ -70,7 +71,8 @@ def substitute(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tensor:
 def _launch(name: str, a: Tensor, *arguments: Tensor | int) -> None:
     group = group_size()
     built = program("kernels/factor.cl", T=a.dtype, GROUP=group)
-    built.launch(name, a.shape[:-2].numel(), group, a, *arguments)
+    effort = effort_of(group, _BLOCK * (_BLOCK * sum(a.shape[-2:]) // group + 16))
+    built.launch(name, a.shape[:-2].numel(), group, a, *arguments, effort=effort)
 
 
 def lu(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -130,6 +132,7 @@ def permutation(name: str, pivots: Tensor, rows: int) -> Tensor:
         }""",
         checks=f"{name}: each pivot must be between 1 and the number of rows",
         vectorize=False,
+        steps=rows + pivots.shape[-1],
         order=target(order, order.stride()[:-1]),
         pivots=source(pivots, pivots.stride()[:-1]),
         stride=pivots.stride(-1),

@@ -89,10 +89,14 @@ def scatter(
     order = keys = keys.as_strided(resized(distinct, dim, count), broadcast(keys))
     parallel = math.prod(shape) // count
     by_runs = not limits().is_cpu and count > _SHORT and parallel < limits().compute_units * 512
-    if by_runs:
-        keys, order = merge_sort(keys, dim)
     # A block's product could overflow where the CPU's running product is already zero.
     in_blocks = by_runs and not (combine == "prod" and out.is_floating_point())
+    if not in_blocks and count > (most := limits().longest_loop):
+        for part in zip(keys.split(most, dim), values.split(most, dim), strict=True):
+            scatter(name, lines, dim, *part, combine, skip)
+        return
+    if by_runs:
+        keys, order = merge_sort(keys, dim)
     shifts = range(_BITS, count.bit_length() if in_blocks else 0, _BITS)
     compute = accumulator(out.dtype)
     blocks = empty(resized(shape, dim, sum(count >> shift for shift in shifts)), compute)
@@ -113,6 +117,7 @@ def scatter(
             fill_in("kernels/scatter_block.cl", combine=COMBINE[combine], bits=_BITS),
             compute=compute,
             vectorize=False,
+            steps=1 << _BITS,
             walk=ramp(dense_strides(tuple(space))),
             block=coordinate(dim, len(shape)),
             shift=shift,
@@ -128,6 +133,7 @@ def scatter(
         compute=compute,
         checks=name,
         vectorize=False,
+        steps=1 if by_runs else 3 * count,
         walk=ramp(dense_strides(tuple(space))),
         out=target(out, lines.origins),
         first=coordinate(dim, len(shape)),

@@ -4,6 +4,7 @@ Where a window lies along one axis does not depend on the other axes. So the hos
 for each axis, as small tables, and one kernel serves every size, stride, padding and mode.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import Argument, is_large, source, target, write
 from opshim.impls.opencl.kernels._checks import accumulator, empty_as, expect, expect_floats
-from opshim.impls.opencl.runtime.api import constant, to_device
+from opshim.impls.opencl.runtime.api import constant, limits, to_device
 
 Array = np.ndarray[Any, Any]
 
@@ -52,12 +53,14 @@ def each_pixel(
     images: Mapping[str, Tensor],
     compute: torch.dtype,
     arguments: dict[str, Argument],
+    steps: int,
     bundle: bool = True,
 ) -> None:
     """Run `body` at each pixel of `results`, for `PLANES` channels at once.
 
     Several channels share the work on the tables and keep more loads in flight. Inside
     `EACH_PLANE`, `name_put(value)` sets a result, and `name_pixel(offset)` reads an image.
+    `steps` is the most pixels that it reads of one channel.
     """
     shape = list(next(iter(results.values())).shape)
     channel = len(shape) - axes - 1
@@ -80,7 +83,8 @@ def each_pixel(
             operands[name] = source(tensor, strides[: channel + 1] + [0] * axes)
             helpers.append(f"#define {name}_pixel(i) {name}_get(p * {name}_plane + (i))")
     text = "\n".join(helpers)
-    each(shape, body, compute=compute, helpers=text, vectorize=False, more=operands | arguments)
+    more, steps = operands | arguments, steps * planes
+    each(shape, body, compute=compute, helpers=text, vectorize=False, steps=steps, more=more)
 
 
 class Taps(NamedTuple):
@@ -102,6 +106,16 @@ class Taps(NamedTuple):
         order = np.argsort(self.columns, kind="stable")
         return Taps(self.columns[order], self.rows[order], self.weights[order], size)
 
+    @property
+    def longest(self) -> int:
+        return int(np.bincount(self.rows, minlength=1).max())
+
+    def halves(self) -> list["Taps"]:
+        """Two matrices with rows half as long, whose sum is this one."""
+        return [
+            Taps(self.rows[i::2], self.columns[i::2], self.weights[i::2], self.size) for i in (0, 1)
+        ]
+
 
 def pick(x: Tensor, columns: Sequence[Array]) -> Tensor:
     """The pixels at these coordinates of each axis."""
@@ -120,6 +134,12 @@ def resample(x: Tensor, taps: Sequence[Taps], like: Tensor | None = None) -> Ten
     expect_floats(x)
     axes, compute = len(taps), accumulator(x.dtype)
     out = empty_as(x if like is None else like, [*x.shape[:-axes], *(t.size for t in taps)])
+    lengths = [one.longest for one in taps]
+    if math.prod(lengths) > limits().longest_loop:
+        cut, x = lengths.index(max(lengths)), x.to(compute)
+        halves = ([*taps[:cut], half, *taps[cut + 1 :]] for half in taps[cut].halves())
+        first, second = (resample(x, half) for half in halves)
+        return out.copy_(first + second)
     bounds, before = [], 0
     for one in taps:
         bounds.append(before + np.searchsorted(one.rows, np.arange(one.size + 1)))
@@ -148,6 +168,7 @@ def resample(x: Tensor, taps: Sequence[Taps], like: Tensor | None = None) -> Ten
             **per_axis("first", [b[:-1] for b in bounds]),
             **per_axis("last", [b[1:] for b in bounds]),
         },
+        math.prod(lengths),
     )
     return out
 

@@ -33,6 +33,7 @@ def merge_sort(
             read_sources("kernels/merge.cl"),
             helpers=BELOW,
             vectorize=False,
+            steps=fan * run.bit_length(),
             walk=ramp(x.stride()),
             keys=source(x, across(x, dim)),
             origins=source(origins, across(x, dim)),

@@ -9,12 +9,20 @@ from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_floa
 from opshim.impls.opencl.kernels._gather import Lines, scatter
 from opshim.impls.opencl.kernels.counting import positions, searchsorted
 from opshim.impls.opencl.kernels.gathering import embedding, embedding_backward
-from opshim.impls.opencl.runtime.api import aten, empty, kernel, zeros
+from opshim.impls.opencl.runtime.api import aten, empty, kernel, limits, zeros
 from opshim.impls.opencl.runtime.programs import fill_in
 
 SUM, MEAN, MAX = range(3)
 
 _BAG = fill_in("kernels/bag.cl", max=MAX, mean=MEAN)
+
+
+def _longest(starts: Tensor, count: int) -> int:
+    """No bag has more words than this. Only when that may be too many is the device asked."""
+    if count <= limits().longest_loop:
+        return max(count, 1)
+    ends = torch.cat([starts[1:], empty((1,), starts.dtype).fill_(count)])
+    return min(max(int((ends - starts).max()), 1), count)
 
 
 @kernel(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
@@ -42,29 +50,42 @@ def embedding_bag(
         not ends_listed or int(offsets[-1]) == words.numel(), "offsets that end with the indices"
     )
     shape, dtype = (bags, table.shape[1]), torch.promote_types(words.dtype, offsets.dtype)
-    out, sizes, chosen = empty(shape, table.dtype), empty(shape, dtype), empty(shape, dtype)
-    each(
-        shape,
-        _BAG,
-        compute=accumulator(table.dtype),
-        checks="embedding_bag (an index or an offset)",
-        vectorize=False,
-        out=write(out),
-        size=write(sizes),
-        chosen=write(chosen),
-        table=source(table, [table.stride(1)]),
-        words=source(words.contiguous()),
-        offsets=source(offsets.contiguous()),
-        weights=source(empty((0,), table.dtype) if weights is None else weights.contiguous()),
-        bag=coordinate(0, 2),
-        stride=table.stride(0),
-        vocabulary=table.shape[0],
-        count=words.numel(),
-        weighted=weights is not None,
-        bags=bags,
-        padding=padding,
-        mode=mode,
-    )
+    longest, compute = _longest(offsets[:bags], words.numel()), accumulator(table.dtype)
+    most = min(longest, limits().longest_loop)
+    out, sizes, chosen = empty((0,), compute), empty((0,), dtype), empty((0,), dtype)
+    for done in range(0, longest, most):
+        carried = {"totals": out, "sizes": sizes, "choices": chosen}
+        earlier = {name: source(x, (shape[1], 1)) for name, x in carried.items()}
+        finishes = done + most >= longest
+        out = empty(shape, table.dtype if finishes else compute)
+        sizes, chosen = empty(shape, dtype), empty(shape, dtype)
+        each(
+            shape,
+            _BAG,
+            compute=compute,
+            checks="embedding_bag (an index or an offset)",
+            vectorize=False,
+            steps=min(words.numel() // bags, most),
+            out=write(out),
+            size=write(sizes),
+            chosen=write(chosen),
+            table=source(table, [table.stride(1)]),
+            words=source(words.contiguous()),
+            offsets=source(offsets.contiguous()),
+            weights=source(empty((0,), table.dtype) if weights is None else weights.contiguous()),
+            bag=coordinate(0, 2),
+            stride=table.stride(0),
+            vocabulary=table.shape[0],
+            count=words.numel(),
+            weighted=weights is not None,
+            bags=bags,
+            padding=padding,
+            mode=mode,
+            done=done,
+            most=most,
+            finishes=finishes,
+            more=earlier,
+        )
     owners = searchsorted(offsets[1:bags], positions(words.numel()), right=True).to(dtype)
     return out, owners, sizes[:, 0].clone(), chosen if mode == MAX else zeros((bags,), dtype)
 

@@ -17,7 +17,7 @@ __kernel void sweep(IN(T, scores), IN(long, labels), IN(int, plan), OUT(T, paths
                     int batch, int classes, int longest, int widest, int blank, int backwards,
                     ERRORS) {
     SEEK(scores); SEEK(labels); SEEK(plan); SEEK(paths); SEEK(losses);
-    const int sample = get_group_id(0), pace = backwards ? -1 : 1;
+    const int sample = GROUP_NUMBER(get_local_size(0)), pace = backwards ? -1 : 1;
     const int frames = plan[3 * sample], states = 2 * plan[3 * sample + 1] + 1;
     const int start = plan[3 * sample + 2];
     __global T* own = paths + sample * longest * widest;

@@ -11,6 +11,7 @@ from opshim.impls.opencl.codegen.folds import group_size
 from opshim.impls.opencl.kernels._checks import expect, expect_floats
 from opshim.impls.opencl.runtime.api import (
     aten,
+    effort_of,
     empty,
     index_errors,
     kernel,
@@ -62,7 +63,9 @@ class _Batch:
         paths = empty(self.shape, self.dtype).fill_(-math.inf)
         arguments = *self.tensors, paths, losses, *self.sizes, backwards
         errors = index_errors("ctc_loss (a target)")
-        self.program.launch("sweep", self.shape[0], group_size(), *arguments, errors)
+        (samples, frames, states), group = self.shape, group_size()
+        effort = effort_of(group, 8 * frames * -(-states // group))
+        self.program.launch("sweep", samples, group, *arguments, errors, effort=effort)
         return losses, paths
 
 
@@ -98,5 +101,5 @@ def ctc_loss_backward(
     out = empty(scores.shape, scores.dtype)
     saved = (t.contiguous() for t in (alpha, beta, losses, grad))
     arguments = *batch.tensors, *saved, out, *batch.sizes, zero_infinity
-    batch.program.each("gradient", out.numel(), *arguments)
+    batch.program.each("gradient", out.numel(), *arguments, steps=batch.shape[2])
     return out

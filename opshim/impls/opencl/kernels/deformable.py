@@ -76,7 +76,7 @@ class _Windows:
     def pairs(self, offset: Tensor) -> tuple[Tensor, ...]:
         return offset.reshape(*self.points[:4], 2, *self.size).unbind(4)
 
-    def run(self, shape: tuple[int, ...], body: str, **arguments: Argument) -> None:
+    def run(self, shape: tuple[int, ...], body: str, steps: int = 1, **arguments: Argument) -> None:
         more = arguments | self._arguments
         each(
             shape,
@@ -84,6 +84,7 @@ class _Windows:
             compute=self.compute,
             helpers=_CORNERS,
             vectorize=False,
+            steps=steps,
             more=more,
         )
 
@@ -139,6 +140,7 @@ def deform_conv2d_backward(
             of_down += g * mask * MIX(PIXEL(1, 0) - PIXEL(0, 0), PIXEL(1, 1) - PIXEL(0, 1), u);
             of_over += g * mask * MIX(PIXEL(0, 1) - PIXEL(0, 0), PIXEL(1, 1) - PIXEL(1, 0), v);
         }""",
+        steps=5 * windows.shape[2],
         of_mask=write(of_mask),
         of_down=write(of_down),
         of_over=write(of_over),

@@ -9,7 +9,7 @@ __kernel void lu(OUT(T, a), OUT(int, pivots), OUT(int, info), int rows, int colu
     SEEK(a); SEEK(pivots); SEEK(info);
     __local T sizes[GROUP];
     __local int places[GROUP];
-    const int lane = get_local_id(0), matrix = get_group_id(0);
+    const int lane = get_local_id(0), matrix = GROUP_NUMBER(GROUP);
     a += matrix * rows * columns;
     for (int j = first; j < end; j++) {
         // The pivot is the first of the largest.
@@ -51,7 +51,7 @@ __kernel void lu(OUT(T, a), OUT(int, pivots), OUT(int, info), int rows, int colu
 // Only the block on the diagonal. It reads and writes the lower triangle.
 __kernel void cholesky(OUT(T, a), OUT(int, info), int rows, int first, int end) {
     SEEK(a); SEEK(info);
-    const int lane = get_local_id(0), matrix = get_group_id(0);
+    const int lane = get_local_id(0), matrix = GROUP_NUMBER(GROUP);
     a += matrix * rows * rows;
     for (int j = first; j < end; j++) {
         const T square = AT(j, j);

@@ -1,5 +1,6 @@
 """Max pooling: fixed, adaptive and fractional, and max unpooling."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from opshim.impls.opencl.kernels._windows import (
     pooled_shape,
     sliding,
 )
-from opshim.impls.opencl.runtime.api import empty, zeros
+from opshim.impls.opencl.runtime.api import empty, limits, zeros
 
 
 def _numbered(name: str, values: Sizes) -> dict[str, int]:
@@ -38,11 +39,29 @@ def _loops(axes: int, step: str) -> str:
 
 
 def _maxima(
-    x: Tensor, shape: Sizes, gaps: Sizes, bounds: dict[str, Tensor], bundle: bool = True
+    x: Tensor,
+    shape: Sizes,
+    widths: Sizes,
+    gaps: Sizes,
+    bounds: dict[str, Tensor],
+    bundle: bool = True,
 ) -> tuple[Tensor, Tensor]:
+    """No window has more pixels along an axis than `widths` says."""
     expect(x.dtype != torch.bool, "numbers")
     axes = len(gaps)
     out, indices = empty_as(x, shape), empty_as(x, shape, torch.int64)
+    if math.prod(widths) > limits().longest_loop:
+        # Halving the outermost axis keeps the order in which the CPU meets the pixels.
+        cut = next(axis for axis, width in enumerate(widths) if width > 1)
+        half, first, last = -(-widths[cut] // 2), f"first{cut}", f"last{cut}"
+        widths = [half if axis == cut else width for axis, width in enumerate(widths)]
+        middle = torch.minimum(bounds[first] + half * gaps[cut], bounds[last])
+        early, late = (
+            _maxima(x, shape, widths, gaps, bounds | {end: middle}, bundle) for end in (last, first)
+        )
+        wins = (late[0] > early[0]) | (late[0] != late[0])
+        out.copy_(late[0].where(wins, early[0]))
+        return out, indices.copy_(late[1].where(wins, early[1]))
     each_pixel(
         axes,
         f"""T_x_C best[PLANES];
@@ -65,6 +84,7 @@ def _maxima(
             **_numbered("stride", x.stride()[-axes:]),
             **_numbered("flat", dense_strides(x.shape[-axes:])),
         },
+        math.prod(widths),
         bundle,
     )
     return out, indices
@@ -74,7 +94,8 @@ def _max_pool(x: Tensor, windows: Sequence[Windows]) -> tuple[Tensor, Tensor]:
     firsts = [np.where(w.starts < 0, w.starts % w.gap, w.starts) for w in windows]
     lasts = [np.minimum(w.ends, w.size) for w in windows]
     bounds = {**per_axis("first", firsts), **per_axis("last", lasts)}
-    return _maxima(x, pooled_shape(x, windows), [w.gap for w in windows], bounds)
+    widths = [-(-int((w.ends - w.starts).max()) // w.gap) for w in windows]
+    return _maxima(x, pooled_shape(x, windows), widths, [w.gap for w in windows], bounds)
 
 
 def _max_pool_backward(
@@ -85,6 +106,8 @@ def _max_pool_backward(
     expect(indices.dtype == torch.int64, "int64 indices")
     expect(grad.shape == indices.shape == pooled_shape(x, windows), "the output's shape")
     axes, out = len(windows), empty_as(x, x.shape)
+    firsts = [w.ends.searchsorted(np.arange(w.size), "right") for w in windows]
+    lasts = [w.starts.searchsorted(np.arange(w.size), "right") for w in windows]
     each_pixel(
         axes,
         f"""C total[PLANES] = {{0}};
@@ -98,13 +121,12 @@ def _max_pool_backward(
         accumulator(x.dtype),
         {
             "place": ramp(dense_strides(x.shape[-axes:])),
-            **per_axis("first", [w.ends.searchsorted(np.arange(w.size), "right") for w in windows]),
-            **per_axis(
-                "last", [w.starts.searchsorted(np.arange(w.size), "right") for w in windows]
-            ),
+            **per_axis("first", firsts),
+            **per_axis("last", lasts),
             **_numbered("stride", grad.stride()[-axes:]),
             **_numbered("index_stride", indices.stride()[-axes:]),
         },
+        math.prod(int((last - first).max()) for first, last in zip(firsts, lasts, strict=True)),
     )
     return out
 
@@ -162,7 +184,7 @@ def fractional_max_pool(
             width=width,
         )
         bounds.update({f"first{axis}": first, f"last{axis}": last})
-    return _maxima(x, (*planes, *counts), [1] * axes, bounds, bundle=False)
+    return _maxima(x, (*planes, *counts), window, [1] * axes, bounds, bundle=False)
 
 
 def _spread(name: str, x: Tensor, indices: Tensor, sizes: Sizes, combine: str) -> Tensor:

@@ -79,6 +79,7 @@ def unfold_backward(grad: Tensor, shape: Sequence[int], dim: int, size: int, ste
         out = total;""",
         compute=accumulator(grad.dtype),
         vectorize=False,
+        steps=min(size // step, count),
         out=write(out),
         grad=source(grad, across(grad, dim)[:-1]),
         position=coordinate(dim, len(shape)),

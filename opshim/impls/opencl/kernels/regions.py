@@ -43,7 +43,16 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     built.each("compare", bits.numel(), bits, boxes, count, bound)
     for first in range(0, count, _BLOCK):
         built.launch("decide", 1, 1, kept, bits, first, count)
-        built.each("suppress", max(count - first - _BLOCK, 0), kept, boxes, first, count, bound)
+        built.each(
+            "suppress",
+            max(count - first - _BLOCK, 0),
+            kept,
+            boxes,
+            first,
+            count,
+            bound,
+            steps=_BLOCK,
+        )
     return order.masked_select(kept)
 
 
@@ -65,6 +74,7 @@ def _pool(name: str, body: str, out: Tensor, x: Tensor, rois: Tensor, **more: Ar
         checks=name,
         helpers=read_sources("kernels/regions.cl") + f"#define PIXEL(i, j) {pixel}",
         vectorize=False,
+        steps=x.shape[2:].numel() // max(out.shape[2:].numel(), 1),
         out=write(out),
         x=source(x, [x.stride(1), 0, 0]),
         row=coordinate(2, 4),
@@ -142,6 +152,7 @@ def _shares(
         compute=compute,
         helpers=read_sources("kernels/regions.cl"),
         vectorize=False,
+        steps=bins + size,
         range=write(ranges),
         shares=target(shares, [bins * size, 1]),
         pixel=coordinate(1, 2),
@@ -200,6 +211,7 @@ def roi_align_backward(
         compute=compute,
         helpers=f"#define CHANNELS {_CHANNELS}",
         vectorize=False,
+        steps=_CHANNELS * len(rois),
         out=target(out, [channels * area, _CHANNELS * area, width, 1]),
         grad=source(grad.permute(0, 2, 3, 1).contiguous(), [_CHANNELS, 0, 0]),
         numbers=source(rois[:, 0].contiguous()),

@@ -52,6 +52,7 @@ def scan(x: Tensor, dim: int, monoid: Monoid, dtype: torch.dtype, compute: torch
             fill_in("kernels/scan.cl", size=_CHUNK, **monoid._asdict()),
             compute=compute,
             vectorize=False,
+            steps=2 * _CHUNK,
             x=source(x, across(x, dim)),
             out=target(into, across(into, dim)),
             carries=source(carries, across(carries, dim)),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.codegen.loops import each
-from opshim.impls.opencl.codegen.operands import across, source, write
+from opshim.impls.opencl.codegen.operands import across, coordinate, source, write
 from opshim.impls.opencl.kernels._checks import at_least_1d, expect
 from opshim.impls.opencl.kernels._sort import merge_sort
 from opshim.impls.opencl.kernels.reductions import Reduction
@@ -22,11 +22,15 @@ for (int high = count; numbers < high;) {
 }"""
 _MEDIAN = f"{_NUMBERS} const int rank = numbers < count ? numbers : (count - 1) / 2;"
 _NAN_MEDIAN = f"{_NUMBERS} const int rank = ((numbers ? numbers : count) - 1) / 2;"
-_MODE = """int rank = 0;
-for (int i = 0, run = 0, longest = 0; i < count; i++) {
-    run = i && sorted_get(i * stride) == sorted_get((i - 1) * stride) ? run + 1 : 1;
-    if (run > longest) { longest = run; rank = i; }
-}"""
+_MODE = "const int rank = commonest;"
+# How many equal values end at this place. NaN equals nothing.
+_RUN = """const T_sorted_C value = sorted_get(place * stride);
+int first = IS_NAN(value) ? place : 0;
+for (int high = place; first < high;) {
+    const int middle = (first + high) >> 1;
+    if (sorted_get(middle * stride) < value) first = middle + 1; else high = middle;
+}
+run = place - first + 1;"""
 
 
 def _first(x: Tensor, dim: int, descending: bool, keep: int | None = None) -> Pair:
@@ -44,6 +48,22 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool =
     expect(x.dtype != torch.bool, "numbers")
     expect(0 <= k <= at_least_1d(x).shape[wrap_dim(dim, x.dim())], "no more than there are")
     return _first(x, dim, largest, k if x.dim() else 1)
+
+
+def _commonest(values: Tensor, dim: int) -> Tensor:
+    """Where the first of the longest runs of equal values ends, in each sorted line."""
+    runs = empty(values.shape, torch.int32)
+    each(
+        values.shape,
+        _RUN,
+        vectorize=False,
+        steps=values.shape[dim].bit_length(),
+        run=write(runs),
+        sorted=source(values, across(values, dim)),
+        place=coordinate(dim, values.dim()),
+        stride=values.stride(dim),
+    )
+    return runs.argmax(dim, keepdim=True)
 
 
 def _ranked(choose: str, x: Tensor, dim: int = -1, keepdim: bool = False, k: int = 0) -> Pair:
@@ -64,6 +84,7 @@ def _ranked(choose: str, x: Tensor, dim: int = -1, keepdim: bool = False, k: int
         order=source(order, across(order, dim)),
         stride=values.stride(dim),
         count=values.shape[dim],
+        more={"commonest": _commonest(values, dim)} if choose == _MODE else None,
     )
     return out, index
 

@@ -12,7 +12,7 @@ from opshim.impls.opencl.runtime import layout
 from opshim.impls.opencl.runtime.context import current, no_replay
 from opshim.impls.opencl.runtime.dtypes import bits_dtype
 from opshim.impls.opencl.runtime.memory import MAX_ELEMENTS, MAX_RANK, block_of, check_size, empty
-from opshim.impls.opencl.runtime.programs import program, shrinking
+from opshim.impls.opencl.runtime.programs import effort_of, program, shrinking
 from opshim.impls.opencl.runtime.replay import replayed
 from opshim.impls.shapes import merged_dims
 
@@ -144,5 +144,6 @@ def _transposed(target: Tensor, source: Tensor) -> bool:
         group,
         *(target, source, rows, columns, to[across], start[-1], len(batch)),
         *([each[d] for d in batch] for each in (sizes, to, start)),
+        effort=effort_of(group, 2 * _TILE * _TILE // group),
     )
     return True

@@ -5,7 +5,7 @@ __kernel void transpose(OUT(T, target), IN(T, source), int rows, int columns, in
     SEEK(target); SEEK(source);
     __local T tile[TILE][TILE + 1];  // the extra column avoids bank conflicts
     int across = (columns + TILE - 1) / TILE, down = (rows + TILE - 1) / TILE;
-    int group = get_group_id(0), matrix = group / (across * down);
+    int group = GROUP_NUMBER(GROUP), matrix = group / (across * down);
     int column = group % across * TILE, row = group / across % down * TILE;
     target += offset_of(matrix, rank, sizes, to);
     source += offset_of(matrix, rank, sizes, from);

@@ -36,7 +36,7 @@ typedef struct {
 static inline Share share_of(const Grid grid) {
     // Tiles are taken in bands of 8 rows, so that those running together share cached operands.
     const uint tiles_m = ceil_div(grid.m, BM), tiles_n = ceil_div(grid.n, BN);
-    const uint group = get_group_id(0) + get_global_offset(0) / get_local_size(0);
+    const uint group = GROUP_NUMBER(get_local_size(0));
     const uint tile = group % (tiles_m * tiles_n), layer = group / (tiles_m * tiles_n);
     const uint band = tile / (8 * tiles_n) * 8, height = min(8u, tiles_m - band);
     const uint within = tile - band * tiles_n;

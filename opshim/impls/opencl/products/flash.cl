@@ -15,7 +15,7 @@
 #define EACH_ROW UNROLLED(int i = 0; i < 8; i++)
 #define EXP(v) exp2((v) * M_LOG2E_F)
 // A long launch is cut into pieces, which start at an offset.
-#define GROUP_ID (get_group_id(0) + get_global_offset(0) / ITEMS)
+#define GROUP_ID GROUP_NUMBER(ITEMS)
 
 // Neighbouring work-items lie in Z order: any run of them reads few distinct local addresses.
 #define ITEM ((int)get_local_id(0))

@@ -12,6 +12,7 @@ from opshim.impls.opencl.runtime.memory import aligned, block_of, constant, empt
 from opshim.impls.opencl.runtime.platforms import Limits
 from opshim.impls.opencl.runtime.programs import (
     Program,
+    effort_of,
     index_errors,
     program,
     shrinking,

@@ -77,6 +77,11 @@ class Limits:
             family=family,
         )
 
+    @property
+    def longest_loop(self) -> int:
+        """The most steps that one launch may ask of a work-item. Nothing resets a CPU."""
+        return sys.maxsize if self.is_cpu else self.family.longest_loop
+
 
 def is_gpu(device: Any) -> bool:
     import pyopencl as cl

@@ -11,6 +11,9 @@
 #define IN_RESTRICT(type, name) __global const type* restrict name, int name##_at_
 #define OUT_RESTRICT(type, name) __global type* restrict name, int name##_at_
 
+// The number of this work-group of so many items. It holds in a launch that was cut into pieces.
+#define GROUP_NUMBER(items) (uint)(get_group_id(0) + get_global_offset(0) / (items))
+
 #define IS_NAN(v) ((v) != (v))
 
 #define MAX_RANK 8

@@ -27,8 +27,9 @@ _PACKAGE = Path(__file__).parents[1]
 _INT = struct.Struct("i")
 _DIMS = struct.Struct(f"{MAX_RANK}i")
 
-# What a work-item of `each` is taken to cost at most, in multiplications.
+# What a work-item is taken to cost, in multiplications: at the least, and for each step of a loop.
 _ITEM_EFFORT = 256
+_STEP_EFFORT = 32
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,6 +82,11 @@ def shrinking(function: Callable[P, T]) -> Callable[P, T]:
                 state.limits = None
 
     return call
+
+
+def effort_of(items: int, steps: int) -> int:
+    """What a work-group costs whose work-items each go to memory about `steps` times."""
+    return items * max(_ITEM_EFFORT, steps * _STEP_EFFORT)
 
 
 def _power_of_two(most: float) -> int:
@@ -161,16 +167,19 @@ class Program:
         self.kernel(name)
         return self._most_items[name]
 
-    def each(self, name: str, count: int, *args: Any) -> None:
-        """Runs at least `count` work-items, which know only their global id."""
+    def each(self, name: str, count: int, *args: Any, steps: int = 1) -> None:
+        """Runs at least `count` work-items, which know only their global id.
+
+        One that loops says about how many `steps` it takes.
+        """
         group = min(self._runtime.limits.group, _power_of_two(self.most_items(name)))
-        self.launch(name, -(-count // group), group, *args, effort=group * _ITEM_EFFORT)
+        self.launch(name, -(-count // group), group, *args, effort=effort_of(group, steps))
 
     def launch(self, name: str, groups: int, items: int, *args: Any, effort: int = 0) -> None:
         """Runs `groups` work-groups of `items` work-items.
 
         `effort` is what one of them costs, in multiplications. With it, a launch that might make
-        Windows reset the GPU is cut into pieces, so the kernel must heed the global offset.
+        Windows reset the GPU is cut into pieces, so the kernel must use GROUP_NUMBER.
         """
         if not groups:
             return

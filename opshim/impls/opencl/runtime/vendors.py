@@ -34,6 +34,8 @@ class Family:
     limits_buffers: bool = True
     #: Multiplications that the family's slowest core does in about a quarter of a second.
     core_effort: int = 1 << 32
+    #: Steps that one work-item takes in about that time, if each of them waits for memory.
+    longest_loop: int = 1 << 19
 
     # The cost model, in the time that one core takes for a multiplication.
     launch_cost: int = 900_000
