@@ -132,5 +132,6 @@ def _symptoms() -> Iterator[Symptom]:
             yield from (replace(whole, words=words) for words in (entry.words, *entry.also))
 
 
-# The vague ones come last, when it is known what the others have explained.
-SYMPTOMS = sorted(_symptoms(), key=lambda symptom: symptom.vague)
+# The vague ones come last, when it is known what the others have explained, and last of all those
+# that only name a backend.
+SYMPTOMS = sorted(_symptoms(), key=lambda symptom: (symptom.vague, symptom.topic == "unclear"))
