@@ -374,6 +374,10 @@ def test_the_sieve_finds_a_phrase_at_any_offset(offset):
         ("RuntimeError: the dimesion of at::Tensor must be 4 or lower", "patch", "dimensions"),
         ("RuntimeError: don't know how to restore data location of", "patch", "map_location"),
         ("RuntimeError: Attempting to deserialize object on a CUDA device", "run", "map_location"),
+        ("RuntimeError: add: expected 'out' to be MPS, but got cpu", "none", "two devices"),
+        ("RuntimeError: FFT operations are only supported on MacOS 14+", "patch", "newer macOS"),
+        ("RuntimeError: conv_mps: x and weight must be on the same device", "none", "two devices"),
+        ("RuntimeError: Distributed package doesn't have NCCL built in", "run", "gloo"),
         ("RuntimeError: frobnicate with 7 groups is broken on MPS", "patch", "another route"),
     ],
 )

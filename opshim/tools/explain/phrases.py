@@ -16,7 +16,8 @@ class Phrase:
 
     @cached_property
     def squeezed(self) -> bytes:
-        return self.words.lower().encode().translate(None, NOISE)
+        # As in a cleaned log, where every quotation mark is noise and asterisks are gone.
+        return self.words.lower().encode().translate(None, NOISE + b'`"*')
 
     @cached_property
     def pattern(self) -> re.Pattern[bytes]:
