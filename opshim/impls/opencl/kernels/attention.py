@@ -14,9 +14,10 @@ from torch import Tensor
 
 from opshim._torch.shortcuts import may_fuse
 from opshim.impls.opencl.kernels import attention_dropout
-from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_floats
+from opshim.impls.opencl.kernels._checks import expect, expect_floats
 from opshim.impls.opencl.products import flash, tuning
 from opshim.impls.opencl.products.attention import Attention
+from opshim.impls.opencl.products.units import attention as on_units
 from opshim.impls.opencl.runtime.api import aten, composite, kernel
 from opshim.impls.shapes import broadcasts
 
@@ -115,11 +116,8 @@ def _attention(
     mask, scale = options.get("attn_mask"), options.get("scale")
     expect(_fits(query, key, value, mask), "matching batches of heads, and a mask that fits them")
     expect(not dropout_p, "no dropout")
-    dtype = accumulator(query.dtype)
-    if mask is not None:
-        mask = mask.to(dtype).expand(*query.shape[:3], key.shape[2])
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
-    return Attention(query.to(dtype), key.to(dtype), value.to(dtype), mask, causal, scale)
+    return Attention(query, key, value, mask, causal, scale)
 
 
 def _fastest(name: str, call: Attention, run: Callable[[Attention], Tensors]) -> Tensors:
@@ -137,7 +135,8 @@ def _fastest(name: str, call: Attention, run: Callable[[Attention], Tensors]) ->
 @kernel(_FUSED)
 def fused(query: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
     call = _attention(query, *args, **options)
-    out, logsumexp = _fastest("attention", call, Attention.forward)
+    found = on_units.forward(call)
+    out, logsumexp = found or _fastest("attention", call.widened(), Attention.forward)
     return out.to(query.dtype), logsumexp
 
 
@@ -148,6 +147,9 @@ def fused_backward(grad: Tensor, *args: Any, **options: Any) -> tuple[Tensor, ..
     expect_floats(query, grad, out)
     expect(grad.shape == out.shape == query.shape, "an output and gradient of the query's shape")
     expect(logsumexp.shape == query.shape[:3], "a logsumexp for each query")
+    if found := on_units.backward(call, grad, out, logsumexp):
+        return found
+    call = call.widened()
     wide = [x.to(call.query.dtype) for x in (grad, out, logsumexp)]
     gradients = _fastest("attention backward", call, lambda way: way.backward(*wide))
     return tuple(x.to(query.dtype) for x in gradients)

@@ -11,6 +11,7 @@ from opshim._torch.shortcuts import may_fuse
 from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_floats
 from opshim.impls.opencl.kernels._layers import define, differentiable_gradients
 from opshim.impls.opencl.products.attention import Attention
+from opshim.impls.opencl.products.units import attention as on_units
 from opshim.impls.opencl.runtime.api import aten, kernel
 
 _INPUTS = (
@@ -26,10 +27,7 @@ def _call(query: Tensor, key: Tensor, value: Tensor, mask: Any, kept: Tensor, *r
     keys = (*query.shape[:2], key.shape[2], query.shape[3])
     expect(key.shape == value.shape == keys, "a value for each key")
     expect(kept.shape == (*query.shape[:3], keys[2]), "a bool for each score")
-    dtype = accumulator(query.dtype)
-    mask = None if mask is None else mask.to(dtype).expand(kept.shape)
-    wide = query.to(dtype), key.to(dtype), value.to(dtype)
-    return Attention(*wide, mask, causal, scale, kept.contiguous(), boost)
+    return Attention(query, key, value, mask, causal, scale, kept.contiguous(), boost)
 
 
 def _scores(query: Tensor, key: Tensor, mask: Any, causal: bool, scale: float) -> Tensor:
@@ -67,7 +65,8 @@ _BACKWARD = define(
 
 @kernel(_FORWARD)
 def forward(query: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
-    out, logsumexp = _call(query, *inputs).forward()
+    call = _call(query, *inputs)
+    out, logsumexp = on_units.forward(call) or call.widened().forward()
     return out.to(query.dtype), logsumexp
 
 
@@ -76,6 +75,9 @@ def backward(grad: Tensor, out: Tensor, logsumexp: Tensor, *inputs: Any) -> tupl
     call = _call(*inputs)
     expect(grad.shape == out.shape == call.query.shape, "a gradient of the query's shape")
     expect(logsumexp.shape == out.shape[:3], "a logsumexp for each query")
+    if found := on_units.backward(call, grad, out, logsumexp):
+        return found
+    call = call.widened()
     gradients = call.backward(*(x.to(call.query.dtype) for x in (grad, out, logsumexp)))
     return tuple(x.to(inputs[0].dtype) for x in gradients)
 

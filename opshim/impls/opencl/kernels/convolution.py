@@ -1,5 +1,7 @@
 """Convolutions of one to three dimensions, plain or transposed, and their gradients."""
 
+import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +10,17 @@ from torch import Tensor
 
 from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_alike
 from opshim.impls.opencl.products import windows, winograd
+from opshim.impls.opencl.products.units import trials
+from opshim.impls.opencl.products.units.jobs import Job
+from opshim.impls.opencl.products.units.makers import CHUNK
 from opshim.impls.opencl.products.windows import Window
-from opshim.impls.opencl.runtime.api import aten, kernel, zeros
+from opshim.impls.opencl.runtime.api import Declined, aten, kernel, zeros
 from opshim.impls.shapes import per_dim
 
 Sizes = Sequence[int]
+_log = logging.getLogger(__name__)
+# Matrix units are timed against the direct method, and Winograd's is about this much faster.
+_WINOGRAD_GAIN = 2.0
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -65,9 +73,19 @@ class _Convolution:
             stride, padding, dilation = [1, *stride], [0, *padding], [1, *dilation]
         self._window = Window(stride, padding, dilation, groups)
         self._x, self._weight = x, weight
+        pixels = math.prod(x.shape[2:] if transposed else size)
+        units = trials.offered(x.dtype, len(x) * pixels * weight.numel())
+        fewer, more = sorted((inputs // groups, outputs // groups))
+        wide = fewer > 1 and more > CHUNK  # otherwise nearly all products would be of padding
+        # One job serves both gradients, so that they share the packed gradient of the output.
+        self._job = Job(units, x.dtype) if units and wide else None
 
     def output(self, bias: Tensor | None) -> Tensor:
         return self._apply(self._x, bias, self.shape, self._transposed)
+
+    def shared(self, grad: Tensor) -> Tensor:
+        """The output's gradient, in a layout that neither of the two gradients must copy again."""
+        return grad if self._job else grad.contiguous()
 
     def input_gradient(self, grad: Tensor) -> Tensor:
         return self._apply(grad, None, self._x.shape, not self._transposed)
@@ -89,9 +107,19 @@ class _Convolution:
 
     def _run(self, name: str, image: Sizes, shape: Sizes, *tensors: Tensor | None) -> Tensor:
         dtype = self._weight.dtype
+        by_winograd = winograd.suits(image, self._weight.shape, accumulator(dtype), self._window)
+        if self._job:
+            self._job.least_gain = _WINOGRAD_GAIN if by_winograd else 1
+            try:
+                arguments = (*tensors, self._window, shape[2:], self._job)
+                return self._restored(getattr(windows, name)(*arguments))
+            except (Declined, torch.OutOfMemoryError) as error:
+                _log.debug("passing over the matrix units: %s", error)
+                self._job = None
         method: Any = windows
+        tensors = tuple(x if x is None else x.contiguous() for x in tensors)
         # 16-bit floats are computed in float32 anyway, and Winograd's gain outweighs the casts.
-        if winograd.suits(image, self._weight.shape, accumulator(dtype), self._window):
+        if by_winograd:
             method, tensors = winograd, tuple(x if x is None else x.float() for x in tensors)
         return self._restored(getattr(method, name)(*tensors, self._window, shape[2:]).to(dtype))
 
@@ -99,7 +127,7 @@ class _Convolution:
         return (*shape[:2], 1, shape[2]) if self._is_line else shape
 
     def _plain(self, x: Tensor) -> Tensor:
-        return x.contiguous().view(self._planar(x.shape))
+        return x.unsqueeze(2) if self._is_line else x
 
     def _restored(self, x: Tensor) -> Tensor:
         return x.squeeze(2) if self._is_line else x.contiguous(memory_format=self.layout)
@@ -126,7 +154,7 @@ def gradients(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tens
     expect_alike(grad, x, weight)
     call = _Convolution(x, weight, *geometry)
     expect(grad.shape == call.shape, "a gradient of the output's shape")
-    grad = grad.contiguous()
+    grad = call.shared(grad)
     return (
         call.input_gradient(grad) if wanted[0] else None,
         call.weight_gradient(grad) if wanted[1] else None,

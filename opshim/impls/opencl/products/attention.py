@@ -1,7 +1,8 @@
 """Attention and its gradients. The weights exist only for a part of the batch at a time, and the
 backward pass makes them again from each row's logsumexp, so none is kept between the two.
 
-Tensors are float32 or float64, of (samples, heads, positions, features), with any strides.
+Tensors are of (samples, heads, positions, features), with any strides. The kernels here take
+float32 or float64, and a mask of the scores' shape: `widened` sees to both.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from opshim.impls.opencl.products.contraction import Triangle, ceil_div
@@ -28,11 +30,18 @@ class Attention:
     query: Tensor
     key: Tensor
     value: Tensor
-    mask: Tensor | None  # added to the scores, and of their shape
+    mask: Tensor | None  # added to the scores
     causal: bool
     scale: float
     kept: Tensor | None = None  # which weights dropout keeps: contiguous, of the scores' shape
     boost: float = 1.0  # what it multiplies them by
+
+    def widened(self) -> Attention:
+        dtype = torch.promote_types(self.query.dtype, torch.float32)
+        query, key, value = (x.to(dtype) for x in (self.query, self.key, self.value))
+        scores = (*query.shape[:3], key.shape[2])
+        mask = None if self.mask is None else self.mask.to(dtype).expand(scores)
+        return replace(self, query=query, key=key, value=value, mask=mask)
 
     def forward(self) -> tuple[Tensor, ...]:
         """The output, laid out as the query is, and each row's logsumexp."""

@@ -1,14 +1,15 @@
 // What every kernel for c[i, j] = alpha * sum over k of a[i, k] * b[j, k] + beta * bias shares.
 //
 // A program is problem.cl, an operand file (matrix.cl, window.cl), this file, and a loop (tiled.cl,
-// blocked.cl, thin.cl). The operand file says where elements lie: locate, step_at, a_row, a_step,
-// b_row, b_offset, b_exists, c_row, c_column and bias_offset. The loop only decides who adds what.
+// blocked.cl, thin.cl, units/product.cl). The operand file says where elements lie: locate, step_at,
+// a_row, a_step, b_row, b_offset, b_exists, c_row, c_column and bias_offset. The loop only decides
+// who adds what.
 //
 // A long sum may be cut into `splits` pieces of `span` steps. Each piece then goes to `partial`,
 // and `finish` adds them in a fixed order, so results do not vary from run to run.
 
 typedef struct {
-    int m, n, k, batches, splits, span, triangle;
+    int m, n, k, batches, splits, span, triangle, c_width;
 } Grid;
 
 // Causal attention needs only half of its products. Tiles that cross the diagonal are still

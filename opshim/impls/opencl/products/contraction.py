@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.runtime.api import empty, limits, program, scalar
+from opshim.impls.opencl.products.units.makers import CHUNK, Units
+from opshim.impls.opencl.runtime.api import Declined, empty, limits, program, scalar
 from opshim.impls.opencl.runtime.memory import check_size
 
-_GRID = struct.Struct("7i")
+_GRID = struct.Struct("8i")
 _THIN_SLOWDOWN = 32  # the thin loop loads an operand for nearly every product
 _NARROW = {None: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -44,6 +45,7 @@ class Form(NamedTuple):
     triangle: Triangle
     b_along_k: bool
     gathers: bool  # b's elements are found one by one in an image
+    units: Units | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,9 @@ class Contraction:
     triangle: Triangle = Triangle.NONE
     #: The 16-bit dtype to which its float32 tensors are rounded, if it has any such.
     narrow: torch.dtype | None = None
+    #: The matrix units for which a and b are packed, and whether a tile of theirs may be used.
+    units: Units | None = None
+    admits: Callable[["Tile"], bool] | None = None
 
     @property
     def dtypes(self) -> dict[str, Any]:
@@ -79,7 +84,8 @@ class Contraction:
     @property
     def form(self) -> Form:
         sizes, gathers = (self.m, self.n, self.k, self.batches), self.operands == "window.cl"
-        return Form(*sizes, self.c.dtype, self.triangle, self.b_access.along_k, gathers)
+        along_k = self.b_access.along_k
+        return Form(*sizes, self.c.dtype, self.triangle, along_k, gathers, self.units)
 
     @property
     def multiplications(self) -> int:
@@ -114,9 +120,25 @@ def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
 
 
+def stages_of(tile: Tile, units: Units, local_bytes: int) -> int:
+    """How many slabs of a tile for matrix units fit in local memory."""
+    return min(local_bytes // (2 * tile.k * (tile.m + tile.n)), units.stages)
+
+
+def files_for(work: Contraction, tile: Tile) -> list[str]:
+    shared = [f"products/{name}" for name in ("problem.cl", work.operands, "contraction.cl")]
+    if work.units and tile.loop == "units":
+        return shared + work.units.sources("product.cl")
+    return [*shared, f"products/{tile.loop}.cl"]
+
+
 def defines_for(work: Contraction, tile: Tile) -> dict[str, Any]:
     defines = dict(work.defines, **work.dtypes, BM=tile.m, BN=tile.n, BK=tile.k)
     defines |= {"TM": tile.item_m, "TN": tile.item_n}
+    if work.units and tile.loop == "units":
+        defines |= work.units.defines(work.a.dtype) | {"A_WIDTH": CHUNK, "B_WIDTH": CHUNK}
+        defines |= {"A_ALONG_K": work.a_access.along_k, "B_ALONG_K": work.b_access.along_k}
+        return defines | {"STAGES": stages_of(tile, work.units, limits().local_bytes)}
     if tile.loop != "tiled":
         return defines | {"A_WIDTH": 1, "B_WIDTH": 1, "A_ALONG_K": 0, "B_ALONG_K": 0}
     defines |= {"C_WIDTH": work.c_width, "WHOLE_SLABS": work.k > 0 and work.k % tile.k == 0}
@@ -138,6 +160,8 @@ def prepare(work: Contraction, schedule: Schedule) -> Callable[[], None]:
     """Builds the program, and gives the function that launches it."""
     check_size(work.k)  # an expanded operand can be longer than its memory
     tile, dtype = schedule.tile, work.c.dtype
+    if work.admits and tile.loop == "units" and not work.admits(tile):
+        raise Declined(f"{tile} did not pass its trial")
     span = max(ceil_div(work.k, schedule.splits * tile.k), 1) * tile.k
     splits = max(ceil_div(work.k, span), 1)
     cells = work.batches * work.m * work.n
@@ -148,10 +172,9 @@ def prepare(work: Contraction, schedule: Schedule) -> Callable[[], None]:
         scalar(work.alpha, dtype),
         scalar(0 if work.bias is None else work.beta, dtype),
         work.geometry,
-        _GRID.pack(work.m, work.n, work.k, work.batches, splits, span, work.triangle),
+        _GRID.pack(work.m, work.n, work.k, work.batches, splits, span, work.triangle, work.c_width),
     )
-    files = ("problem.cl", work.operands, "contraction.cl", f"{tile.loop}.cl")
-    built = program(*(f"products/{name}" for name in files), **defines_for(work, tile))
+    built = program(*files_for(work, tile), **defines_for(work, tile))
     groups, items = tile.count(work.form) * splits, tile.items
     effort = tile.m * tile.n * span * (_THIN_SLOWDOWN if tile.loop == "thin" else 1)
 

@@ -3,7 +3,14 @@
 import functools
 from collections.abc import Sequence
 
-from opshim.impls.opencl.products.contraction import Form, Schedule, Tile, Triangle, ceil_div
+from opshim.impls.opencl.products.contraction import (
+    Form,
+    Schedule,
+    Tile,
+    Triangle,
+    ceil_div,
+    stages_of,
+)
 from opshim.impls.opencl.runtime.platforms import Limits
 from opshim.impls.opencl.runtime.vendors import FAMILIES
 
@@ -26,12 +33,20 @@ def scratch_elements(limits: Limits) -> int:
 
 @functools.lru_cache(1024)
 def candidates(work: Form, limits: Limits) -> Sequence[Schedule]:
+    if units := work.units:
+        offered = (Tile("units", *sizes) for sizes in units.tiles)
+        tiles = [tile for tile in offered if stages_of(tile, units, limits.local_bytes) >= 2]
+        return _by_cost(work, [tile for tile in tiles if tile.items <= limits.max_group], limits)
     if limits.is_cpu:
         return [Schedule(BLOCKED, _filling(work, BLOCKED, 2 * limits.compute_units, 1024))]
     offered = (Tile("tiled", *sizes) for sizes in limits.family.tiles)
     tiles = [tile for tile in offered if _fits(tile, work, limits)]
     if not tiles or (work.m <= THIN_ROWS and work.triangle is Triangle.NONE):
         return [thin(work, limits)]
+    return _by_cost(work, tiles, limits)
+
+
+def _by_cost(work: Form, tiles: list[Tile], limits: Limits) -> list[Schedule]:
     most = max(_most_splits(work, 64), 1)
     schedules = [Schedule(tile, splits) for tile in tiles for splits in _SPLITS if splits <= most]
     return sorted(schedules, key=lambda schedule: cost_of(work, schedule, limits))
@@ -81,12 +96,13 @@ def _most_splits(work: Form, shortest: int) -> int:
 def cost_of(work: Form, schedule: Schedule, limits: Limits) -> float:
     """An estimate of the time. Only its ratios mean anything."""
     (tile, splits), family = schedule, limits.family
+    maker = work.units or family
     rounds = ceil_div(tile.count(work) * splits, limits.compute_units)
-    steps = ceil_div(work.k, splits * tile.k) * tile.k + family.tile_steps
-    busy = min(1.0, rounds * tile.items / family.busy_items) ** (1 / 3)
-    cost = rounds * tile.m * tile.n * steps / (family.tiles[tile[1:]] * busy)
+    steps = ceil_div(work.k, splits * tile.k) * tile.k + maker.tile_steps
+    busy = min(1.0, rounds * tile.items / maker.busy_items) ** (1 / 3)
+    cost = rounds * tile.m * tile.n * steps / (maker.tiles[tile[1:]] * busy)
     if work.gathers:
-        cost *= 1 + family.gather_cost / tile.m
+        cost *= 1 + maker.gather_cost / tile.m
     if splits > 1:
         cells = work.batches * work.m * work.n
         cost += family.launch_cost + splits * cells * family.partial_cost / limits.compute_units

@@ -75,8 +75,9 @@ static inline uint b_offset(const Problem *p, const BRow row, const Step k) {
 
 static inline bool b_exists(const Problem *p, const BRow row, const Step k) {
     bool inside = true;
+    // For matrix units the last dimension is the channels, or pixels that have no padding.
 #pragma unroll
-    for (int d = 0; d < RANK; d++)
+    for (int d = 0; d < RANK - (B_WIDTH == 8); d++)
         inside &= (uint)(row.coordinate[d] + k.coordinate[d]) < (uint)p->g.image_size[d];
     return inside;
 }
