@@ -15,6 +15,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,10 @@ TARGETS: dict[str, dict[str, Any]] = {
 }
 _MEMORY = {"memory_bytes": 8 << 30, "buffer_bytes": 4 << 30}
 _COLUMNS = ("target", "program", "kernel", "registers", "spilled bytes", "in loops", "", "build s")
+_TOTALS = (
+    *("target", "programs", "kernels", "most registers", "use scratch memory"),
+    *("spill in a loop or fail", "build s", "longest build s"),
+)
 
 
 def label(source: str) -> str:
@@ -76,15 +81,34 @@ def build(
     return [Usage(*row) for row in rows], seconds
 
 
-def tabulate(target: str, args: argparse.Namespace) -> int:
-    """Prints the target's rows, and returns how many are bad."""
+@dataclass
+class Total:
+    """What one target's programs came to."""
+
+    usages: list[Usage] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    failures: int = 0
+
+    @property
+    def bad(self) -> int:
+        return self.failures + sum(usage.spills_in_a_loop for usage in self.usages)
+
+    def cells(self) -> tuple[object, ...]:
+        registers = max((usage.registers for usage in self.usages), default="")
+        spilling = sum(usage.spilled > 0 for usage in self.usages)
+        times = f"{sum(self.seconds):.0f}", f"{max(self.seconds, default=0):.1f}"
+        return len(self.seconds), len(self.usages), registers, spilling, self.bad, *times
+
+
+def tabulate(target: str, args: argparse.Namespace) -> Total:
+    """Prints the target's rows."""
     command = args.clang if target.startswith("gfx") else args.ocloc
     version = "" if args.list else compilers.output_of([*command, "--version"])
     launched: dict[str, set[str]] = {}
     for name in args.workloads:
         for launch in capture.of_workload(name, args.cache, **TARGETS[target], **_MEMORY):
             launched.setdefault(launch.file, set()).add(launch.kernel)
-    bad = 0
+    total = Total()
     for file, kernels in launched.items():
         source = args.cache / file
         title = f"{label(source.read_text(encoding='utf-8'))} {source.stem[:6]}".strip()
@@ -96,16 +120,22 @@ def tabulate(target: str, args: argparse.Namespace) -> int:
                 usages, seconds = build(command, version, target, source)
             except CompileError as error:
                 print(f"{source} does not build for {target}:\n{error}", file=sys.stderr)
-                bad += 1
+                total.failures += 1
                 continue
+            total.seconds.append(seconds)
             for usage in (usage for usage in usages if usage.kernel in kernels):
                 _row(target, title, *("" if x is None else x for x in usage), f"{seconds:.1f}")
-                bad += usage.spills_in_a_loop
-    return bad
+                total.usages.append(usage)
+    return total
 
 
 def _row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _heading(columns: Sequence[str]) -> None:
+    _row(*columns)
+    _row(*["---"] * len(columns))
 
 
 def main() -> int:
@@ -119,14 +149,17 @@ def main() -> int:
     add("--ocloc", type=shlex.split, default="ocloc", metavar="COMMAND")
     add("--cache", type=Path, default=cache_directory() / "offline", metavar="FOLDER")
     args = parser.parse_args()
-    _row(*_COLUMNS)
-    _row(*["---"] * len(_COLUMNS))
+    _heading(_COLUMNS)
     try:
-        bad = sum(tabulate(target, args) for target in args.targets)
+        totals = {target: tabulate(target, args) for target in args.targets}
     except CompileError as error:
         parser.error(f"a compiler does not run; name it with --clang or --ocloc ({error})")
-    print(f"\nKernels that fail to build or spill in a loop: {bad}")
-    return int(bad > 0)
+    if not args.list:
+        print()
+        _heading(_TOTALS)
+        for target, total in totals.items():
+            _row(target, *total.cells())
+    return int(any(total.bad for total in totals.values()))
 
 
 if __name__ == "__main__":

@@ -220,3 +220,13 @@ def test_a_program_is_built_with_its_own_options(device):
 def test_lgamma_at_its_poles_and_ends(device):
     x = torch.tensor([-math.inf, math.inf, math.nan, 0, -1, 3.5])
     torch.testing.assert_close(x.to(device).lgamma().cpu(), x.lgamma(), equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [9, 70])
+def test_convolution_with_the_tiles_of_tiger_lake(device, launches, channels):
+    tiles = {t: 9 if t[0] == (32 if channels < 32 else 64) else 1 for t in vendors.XE.tiles}
+    with as_on_a_gpu(family=dataclasses.replace(vendors.XE, tiles=tiles), fp64=False, group=256):
+        check(device, F.conv2d, normal(2, 9, 7, 8), normal(channels, 9, 3, 2))
+    sizes = {launch.items for launch in launches.all if launch.name == "contract"}
+    assert (64 if channels < 32 else 256) in sizes

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from opshim.impls.opencl.products import schedules
 from opshim.impls.opencl.products.contraction import Tile
 from opshim.impls.opencl.runtime import api
 
 THIN = Tile("thin", 4, 6, 8, 4, 3)
-SMALL = min(schedules.TILES)
+SMALL = Tile("tiled", 32, 32, 16, 4, 4)
 # Relative to the largest expected value: a sum's rounding does not shrink where its terms cancel.
 PRECISION = {torch.float64: 1e-13, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 INTEGERS = [torch.int64, torch.int32, torch.uint8]

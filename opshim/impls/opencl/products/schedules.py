@@ -56,7 +56,7 @@ def _fits(tile: Tile, work: Form, limits: Limits) -> bool:
     size = max(work.dtype.itemsize, 4)
     if size > 4 and tile.item_m * tile.item_n > 32:  # its sums would not fit the registers
         return False
-    if work.gathers and tile.item_m * tile.item_n > limits.family.convolution_sums:
+    if work.gathers and tile.k * (tile.m + tile.n) > tile.items * limits.family.convolution_loads:
         return False
     if work.triangle is not Triangle.NONE and max(tile.m, tile.n) > TRIANGLE_REACH:
         return False

@@ -24,9 +24,9 @@ class Family:
     attention_features: int = 64
     attention_options: str = ""
     #: A convolution's loop needs more registers than a product's: options that give it them, and
-    #: the most sums that a work-item of it may hold.
+    #: the most elements of the operands that a work-item of it may fetch ahead.
     convolution_options: str = ""
-    convolution_sums: int = 128
+    convolution_loads: int = 24
 
     #: How many of the driver's compute units share one local memory.
     units_per_core: int = 1
@@ -67,12 +67,19 @@ NVIDIA = Family(
     plausible=1.3,
     allowance=6.0,
 )
-RDNA = Family("AMD RDNA", {**_WIDE_TILES, **_SMALL_TILES}, selects_loads=True)
-GCN = replace(RDNA, name="AMD GCN")
+RDNA = Family("AMD RDNA", _WIDE_TILES | _SMALL_TILES, selects_loads=True, convolution_loads=20)
+# A wide tile leaves room for one wave on each SIMD, so nothing runs while it waits for memory.
+GCN = Family("AMD GCN", _SMALL_TILES, selects_loads=True)
 # Intel's driver counts execution units, and its compiler takes seconds for a tile.
 _INTEL = Family("Intel", _SMALL_TILES, units_per_core=16, resident_items=1024, allowance=30.0)
 _MORE_REGISTERS = "-cl-intel-256-GRF-per-thread"  # from Arc on
-XE = replace(_INTEL, name="Intel Xe", attention_features=0, convolution_sums=16)
+XE = replace(
+    _INTEL,
+    name="Intel Xe",
+    tiles=_SMALL_TILES | {(64, 64, 16, 4, 4): 0.7, (32, 32, 8, 4, 4): 0.55},
+    attention_features=0,
+    convolution_loads=8,
+)
 ARC = replace(
     _INTEL, name="Intel Arc", attention_options=_MORE_REGISTERS, convolution_options=_MORE_REGISTERS
 )
