@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import UnsupportedOpError
 from opshim._base.patches import around, record, replace
 from opshim._torch import opaque
 from opshim._torch.dispatcher import Kernel, Kernels, composite_kernel
@@ -21,6 +22,7 @@ from opshim._torch.modes import replay_views
 from opshim._torch.strides import span
 from opshim.backends.live import Backend
 from opshim.impls import structural
+from opshim.routing.state import state
 
 aten = torch.ops.aten
 _as_strided = aten.as_strided.default
@@ -104,15 +106,26 @@ def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
 def publish(written: Tensor, copy: Kernel) -> None:
     """Let the views at an offset see a write that the backend does not connect with them."""
     location = opaque.location_of(written)
-    if location is None or location.offset or not location.is_view:
+    if location is None or not location.is_view:
         return
-    if location.allocation.has_offset_views:
+    if location.offset:
+        refuse_wide_integers(written)
+    elif location.allocation.has_offset_views:
         # Any write through a view at an offset makes the backend refresh all of them.
         element = _as_strided(location.allocation.root, (1,), (1,), 1)
-        if element.dtype is torch.int64:
-            element.add_(element.new_zeros(1))  # The backend's copy would keep only 32 bits.
-        else:
-            copy(element, copy(torch.empty_like(element), element))
+        refuse_wide_integers(element)
+        copy(element, copy(torch.empty_like(element), element))
+
+
+def refuse_wide_integers(values: Tensor) -> None:
+    """What is written through a view at an offset reaches the allocation with only 32 bits."""
+    if values.dtype is not torch.int64 or not values.numel():
+        return
+    if torch.maximum(values, ~values).max().item() >= 2**31:
+        reason = "an int64 beyond 32 bits cannot be written to a part of a tensor on this device"
+        if state.trial is not None:
+            state.trial.fail(reason)
+        raise UnsupportedOpError(f"{reason}: write the whole tensor, or build it on the CPU")
 
 
 def _follow_shallow_copies(stack: ExitStack, device_type: str) -> None:

@@ -81,6 +81,8 @@ def _copier(native: Kernel, args: Args, kwargs: Kwargs) -> Tensor:
         negated = target.is_neg() != source.is_neg()
         _copy(flip_lazy_bits(target, target), values.neg() if negated else values)
         return target
+    if source.is_cpu and target.dtype is torch.int64 and target.storage_offset():
+        opaque_views.refuse_wide_integers(source.long())
     if source.is_cpu and target.numel() == 1 and opaque.location_of(target):
         # The upload of one number would fill the whole allocation.
         return _copy(target, native(target.new_empty(target.shape), source))
@@ -109,7 +111,7 @@ def _writer(op: Op) -> Handler:
             return native(*args, **kwargs) if any(out.numel() for out in outs) else _packed(outs)
         outer = _sizing.set(op)
         try:
-            result = functional(*args, **{k: v for k, v in kwargs.items() if k not in schema.outs})
+            result = functional(*args, **_without_outs(op, kwargs))
         finally:
             _sizing.reset(outer)
         pairs = list(zip(outs, tensors_in([result]), strict=True))
@@ -144,6 +146,12 @@ def _writer(op: Op) -> Handler:
     return write
 
 
+def _without_outs(op: Op, kwargs: Kwargs) -> Kwargs:
+    """The keywords for the op's functional form."""
+    outs = describe(op).outs
+    return {name: value for name, value in kwargs.items() if name not in outs}
+
+
 def _packed(results: list[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -161,7 +169,7 @@ def _with_empty_outs(op: Op, form: Op, native: Kernel, args: Args, kwargs: Kwarg
         return native(*args, **kwargs)  # It may overlap an input, which is not to be hidden.
     results = []
     if form is not op and "device" not in describe(form).names:
-        results = tensors_in([form(*args, **{k: kwargs[k] for k in kwargs.keys() - {*names}})])
+        results = tensors_in([form(*args, **_without_outs(op, kwargs))])
     # The dtype of `out` can decide how the op computes, or make it refuse.
     if not results or (len(outs) == 1 and results[0].dtype != outs[0].dtype):
         results = [out.new_empty(0) if out.numel() else out for out in outs]

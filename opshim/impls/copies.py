@@ -50,10 +50,26 @@ def _converted(source: Tensor, dtype: torch.dtype) -> Tensor:
     if source.dtype is torch.bool:
         one, zero = (source.new_full((), value, dtype=dtype) for value in (1, 0))
         return torch.where(source, one, zero)
-    if dtype is torch.float16 and source.dtype is torch.float32:
-        source = _rounded_to_half(source)
+    if dtype is torch.float16 and source.dtype in (torch.float32, torch.int32, torch.int64):
+        source = _rounded_to_half(source.float())
+    elif dtype in (torch.int8, torch.int16) and not source.is_floating_point():
+        source = _wrapped(source.long(), torch.iinfo(dtype).bits)
     with repairing("rounding toward zero"):
-        return source.to(dtype)
+        is_long = dtype is torch.int64 and source.dtype is torch.float32
+        return _long_by_halves(source) if is_long else source.to(dtype)
+
+
+def _wrapped(x: Tensor, bits: int) -> Tensor:
+    """What a signed integer of so many bits keeps. DirectML's own cast saturates."""
+    half = 2 ** (bits - 1)
+    up, mask, down = (x.new_full((), value) for value in (half, 2 * half - 1, -half))
+    return ((x + up) & mask) + down
+
+
+def _long_by_halves(x: Tensor) -> Tensor:
+    """DirectML's own cast gives only what 32 bits hold."""
+    high = (x * 2.0**-31).long()
+    return high * high.new_full((), 2**31) + (x - high.float() * 2.0**31).long()
 
 
 def _rounded_to_half(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 Each is for the rules that name it as their `repair`. Any other rule still keeps it off the kernel.
 """
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -16,6 +17,7 @@ from opshim._torch.ops import Op
 from opshim._torch.schema import call_with, describe
 from opshim.backends.faults import repairing
 from opshim.backends.rules import NAN_REPAIR
+from opshim.impls import integers
 from opshim.impls.decompositions.common import (
     INF,
     NAN,
@@ -25,9 +27,11 @@ from opshim.impls.decompositions.common import (
     pick,
     pointwise,
     rows_to_reduce,
+    widen,
 )
 
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
+_ORDERS = ("aten::sort.stable", "aten::topk")
 # Older releases of torch do not tag these as pointwise.
 _ACTIVATIONS = (
     *("hardtanh", "hardsigmoid", "hardswish", "hardshrink", "softshrink", "threshold"),
@@ -41,27 +45,70 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
     need(base.is_floating_point(), "floating-point numbers")
     with repairing("powers of zero"):
         powers = torch.pow(base, exponent)
-    of_zero = pick(exponent == 0, 1, torch.full_like(exponent, INF))
     # An odd power keeps the sign of a negative zero, which only its reciprocal shows.
-    of_zero = torch.where(exponent.remainder(2) == 1, base.reciprocal(), of_zero)
-    return torch.where((base == 0) & (exponent <= 0), of_zero, powers)
+    of_zero = pick(exponent.remainder(2) == 1, base.reciprocal(), INF)
+    return pick(exponent == 0, 1, torch.where((base == 0) & (exponent < 0), of_zero, powers))
 
 
 def _pow_of_number(base: Tensor, exponent: Any) -> Tensor:
+    if not torch.result_type(base, exponent).is_floating_point:
+        return integers.power(base, exponent)
     need(exponent != 2, "more than a square, which a product gives exactly")
     return _pow(base, exponent)
 
 
 @floating
 def _max_pool2d(x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
-    """DirectML counts the indices through the whole batch, and takes no input without one."""
+    """DirectML counts the indices through the whole batch, wants one, and passes over a NaN."""
+    keys = _nan_greatest(x if x.dim() > 3 else x[None])
     with repairing("indices of the batch"):
-        values, indices = aten.max_pool2d_with_indices(x if x.dim() > 3 else x[None], *window)
-    indices = indices.remainder(indices.new_full((), x.shape[-2] * x.shape[-1]))
-    return (values, indices) if x.dim() > 3 else (values[0].clone(), indices[0].clone())
+        _, places = aten.max_pool2d_with_indices(keys, *window)
+    shape = places.shape[-x.dim() :]
+    values = x.reshape(-1).gather(0, places.view(-1))
+    with repairing(integers.SMALL_INTEGERS):
+        indices = places.view(shape).remainder(places.new_full((), x.shape[-2] * x.shape[-1]))
+    return values.view(shape), indices
+
+
+def _nan_greatest(x: Tensor) -> Tensor:
+    """Numbers in the order that torch gives `x`, where a NaN comes after infinity."""
+    with repairing(NAN_REPAIR):
+        return pick(x.isnan(), INF, torch.minimum(x, x.new_full((), torch.finfo(x.dtype).max)))
+
+
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    """By comparisons, which leave a NaN and an infinity as they are."""
+    bounds = [bound for bound in (low, high) if bound is not None]
+    need(x.is_floating_point() and bounds, "floating-point numbers and a bound")
+    need(all(abs(bound) <= torch.finfo(x.dtype).max for bound in bounds), "finite bounds")
+    x = x if low is None else pick(x < low, low, x)
+    return x if high is None else pick(x > high, high, x)
+
+
+@pointwise(1, to_float=True)
+def _asinh(x: Tensor) -> Tensor:
+    """The kernel's formula cancels for negative numbers, and overflows for very large ones."""
+    size = x.abs()
+    with repairing("large arguments"):
+        result = torch.where(size > 1e8, size.log() + math.log(2), size.asinh())
+    return torch.where(x < 0, -result, result)
+
+
+def _layer_norm_backward(*args: Any) -> tuple[Tensor | None, ...]:
+    """Asked for fewer gradients than it has parameters, DirectML loses the device."""
+    *given, weight, bias, wanted = args
+    need(weight is not None and not all(wanted), "a weight, and a gradient that is not wanted")
+    bias = torch.zeros_like(weight) if bias is None else bias
+    grads = aten.native_layer_norm_backward(*given, weight, bias, [True] * 3)
+    return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True))
 
 
 BY_NAME: dict[str, Callable[..., Any]] = {
+    **integers.BY_NAME,
+    **dict.fromkeys(("aten::clamp", "aten::clamp_min"), _clamp),
+    "aten::clamp_max": lambda x, high: _clamp(x, None, high),
+    "aten::asinh": _asinh,
+    "aten::native_layer_norm_backward": _layer_norm_backward,
     **dict.fromkeys(("aten::pow.Scalar", "aten::pow.Tensor_Tensor"), _pow),
     "aten::pow.Tensor_Scalar": _pow_of_number,
     "aten::max_pool2d_with_indices": _max_pool2d,
@@ -76,6 +123,9 @@ def keeping_nan(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         restore = nan_restorer(op, describe(op).bind(args, kwargs))
+        if op.name() in _ORDERS and args[0].is_floating_point():
+            # Halved, the greatest finite number stays apart from infinity.
+            args = (_nan_greatest(widen(args[0]) * 0.5), *args[1:])
         with repairing(NAN_REPAIR):
             return restore(function(*args, **kwargs))
 
@@ -87,6 +137,8 @@ def nan_restorer(op: Op, given: dict[str, Any]) -> Callable[[Any], Any]:
     name = op.name().removeprefix("aten::").partition(".")[0]
     if name in _EXTREMES and "other" not in given:
         return partial(_restore_extremes, given)
+    if op.name() in _ORDERS:
+        return partial(_restore_order, given["self"], given["dim"])
     if name in ("_softmax", "_log_softmax"):
         return partial(_restore_extremes, given | {"keepdim": True})  # It spoils the whole line.
     need(torch.Tag.pointwise in op.tags or name in _ACTIVATIONS, "a pointwise op or an extreme")
@@ -149,3 +201,11 @@ def _restore_extremes(given: dict[str, Any], result: Any) -> Any:
         return pick(spoiled, NAN if part.is_floating_point() else flags.argmax(1).view(shape), part)
 
     return map_tensors(restore, result)
+
+
+def _restore_order(x: Tensor, dim: int, result: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """The kernel has ordered stand-ins for the values, so only its indices count."""
+    if not x.is_floating_point():
+        return result
+    indices = result[1]
+    return x.gather(dim % x.dim(), indices) if x.dim() else x.clone(), indices

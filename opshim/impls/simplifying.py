@@ -36,6 +36,12 @@ _ALONG_A_DIM = frozenset(
     )
 )
 _OF_EVERY_ELEMENT = frozenset(f"aten::{name}" for name in ("max", "min", "prod", "any", "all"))
+#: Given an empty list of dimensions these reduce none, where other reductions take it for all.
+_LITERAL_ABOUT_DIMS = ("aten::any.dims", "aten::all.dims")
+#: Their result depends on the width of the integers. For the others, a wider one can be cut down.
+_OF_BITS = frozenset(
+    f"aten::bitwise_{name}" for name in ("not", "and", "or", "xor", "left_shift", "right_shift")
+)
 
 
 @cache
@@ -50,7 +56,7 @@ def find(op: Op, loses_nan: bool = False) -> list[Function]:
         ways += [partial(_pointwise, flat=False), partial(_pointwise, flat=True)]
     elif {"dim", "keepdim"} <= {*schema.names}:
         ways.append(_reduction)
-    elif functional.name().partition(".")[0] in _ALONG_A_DIM:
+    elif _packet(functional) in _ALONG_A_DIM:
         ways.append(_along_a_dim)
     elif functional.name() in _OF_EVERY_ELEMENT:
         ways.append(lambda op, given: _simpler(op, given, {"self": given["self"].reshape(-1)}))
@@ -62,6 +68,11 @@ def find(op: Op, loses_nan: bool = False) -> list[Function]:
         found.insert(0, functional)
         found = [repairs.keeping_nan(functional, each) for each in found]
     return found if functional is op else [variants.adapt(op, function) for function in found]
+
+
+def _packet(op: Op) -> str:
+    """The name that all its overloads share."""
+    return op.name().partition(".")[0]
 
 
 def _bound(way: Function, op: Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +121,7 @@ def _pointwise(op: Op, given: dict[str, Any], flat: bool) -> Any:
     wide = dtype
     if flat and dtype.is_floating_point and model.dtype is dtype:
         wide = torch.promote_types(dtype, torch.float32)
-    elif flat and not dtype.is_floating_point and "bitwise" not in op.name():
+    elif flat and not dtype.is_floating_point and _packet(op) not in _OF_BITS:
         wide = torch.int64
     device = accelerator_in((), given)
     shape = torch.broadcast_tensors(*tensors.values())[0].shape
@@ -132,7 +143,7 @@ def _reduction(op: Op, given: dict[str, Any]) -> Any:
     """As a reduction of the rows of a matrix."""
     x, *others = tensors_in(given.values())
     need(not others and x is given.get("self") and x.numel(), "one tensor with elements")
-    need(given["dim"] != [] or op.name()[6:9] not in ("any", "all"), "a dimension")
+    need(given["dim"] != [] or op.name() not in _LITERAL_ABOUT_DIMS, "a dimension")
     rows, shape = rows_to_reduce(x, given["dim"], given["keepdim"])
     is_list = "List" in describe(op).arguments[describe(op).names.index("dim")].type
     result = _simpler(op, given, {"self": rows, "dim": [1] if is_list else 1, "keepdim": False})
@@ -142,7 +153,7 @@ def _reduction(op: Op, given: dict[str, Any]) -> Any:
 def _along_a_dim(op: Op, given: dict[str, Any]) -> Any:
     """With the dimensions before `dim` made one, and those after it."""
     # The indices of `index_select` are a vector, at any rank.
-    fixed = ("index",) if "index_select" in op.name() else ()
+    fixed = ("index",) if _packet(op) == "aten::index_select" else ()
     folded = {name: value for name, value in given.items() if name not in fixed}
     tensors = tensors_in(folded.values())
     first = tensors[0]

@@ -1,1 +1,15 @@
+import pytest
+import torch
+
+import opshim
 from tests.shared.views_and_writes import *  # noqa: F403
+
+
+def test_a_wide_integer_that_a_slice_would_lose_is_refused(device):
+    with opshim.patch(report=False):
+        x = torch.arange(4).to(device)
+        x[2:] = torch.tensor([2**31 - 1, -(2**31)])
+        for source in (torch.tensor([2**40]), torch.tensor([2**31]).to(device), -(2**40)):
+            with pytest.raises(opshim.UnsupportedOpError, match="beyond 32 bits"):
+                x.clone()[1:2] = source
+        assert x.tolist() == [0, 1, 2**31 - 1, -(2**31)]

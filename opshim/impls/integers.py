@@ -1,0 +1,110 @@
+"""Exact integer arithmetic, for kernels that pass integers through float32 or keep only 32 bits.
+
+It rests on sums, products and comparisons of two device tensors, which are exact and wrap around.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opshim.backends.faults import repairing
+from opshim.impls.decompositions.common import need, need_all, pointwise
+
+#: The repair that lets a division reach its kernel, once its operands are known to be small.
+SMALL_INTEGERS = "small integers"
+_MOST_DIMS = 5
+
+
+def _need_integers(x: Tensor) -> None:
+    need(not (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool), "integers")
+
+
+def _constant(value: Any, like: Tensor) -> Tensor:
+    need(type(value) is int, "a whole number")
+    return like.new_full((), torch.tensor(value, device="cpu").to(like.dtype).item())
+
+
+@pointwise(2)
+def _add(a: Tensor, b: Tensor, alpha: Any = 1, *, sign: int = 1) -> Tensor:
+    _need_integers(a)
+    need(alpha * sign != 1, "more than a plain sum")
+    return a + b * _constant(alpha * sign, a)
+
+
+def _subtract(a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    operands = (torch.result_type(x, x) for x in (a, b))
+    need(torch.bool not in operands, "numbers")
+    return _add(a, b, alpha, sign=-1) if alpha != -1 else torch.add(a, b)
+
+
+def _negate(x: Tensor) -> Tensor:
+    _need_integers(x)
+    return x * _constant(-1, x)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    _need_integers(x)
+    return x.clone()
+
+
+def _magnitude(x: Tensor) -> Tensor:
+    need(x.dtype is torch.uint8, "unsigned integers")
+    return x.clone()
+
+
+def power(base: Tensor, exponent: Any) -> Tensor:
+    """By repeated squaring."""
+    _need_integers(base)
+    need(type(exponent) is int and exponent >= 0, "a whole exponent")
+    result = torch.ones_like(base)
+    for bit in f"{exponent:b}":
+        result = result * result * base if bit == "1" else result * result
+    return result
+
+
+def _if_small(kernel: Callable[..., Tensor], bits: int, a: Tensor, b: Tensor) -> Tensor:
+    """Larger operands are left to the CPU, as is a divisor of zero, which it refuses."""
+    _need_integers(a)
+    dtype = a.dtype
+    a, b = torch.broadcast_tensors(a.long(), b.long())
+    shape = a.shape
+    if a.dim() > _MOST_DIMS:
+        a, b = a.reshape(-1), b.reshape(-1)
+    largest = torch.maximum(torch.maximum(a, ~a), torch.maximum(b, ~b))
+    need_all((largest < 2**bits - 1) & (b != 0), f"integers of {bits} bits, and no divisor of zero")
+    with repairing(SMALL_INTEGERS):
+        result = kernel(a, b)
+    return result.to(dtype).view(shape)
+
+
+@pointwise(2)
+def _divide(a: Tensor, b: Tensor, *, rounding_mode: str | None = "floor") -> Tensor:
+    need(rounding_mode is not None, "a whole quotient")
+    quotient = _if_small(torch.floor_divide, 24, a, b)
+    if rounding_mode == "floor":
+        return quotient
+    return torch.where((quotient < 0) & (quotient * b != a), quotient + 1, quotient)
+
+
+def _in_64_bits(total: Callable[..., Tensor], x: Tensor, *args: Any, dtype: Any = None) -> Tensor:
+    _need_integers(x)
+    need(x.dtype is not torch.int64, "narrow integers")
+    need(dtype is None or dtype in (torch.int64, x.dtype), "an integer result")
+    return total(x.long(), *args).to(dtype or torch.int64)
+
+
+BY_NAME: dict[str, Callable[..., Any]] = {
+    "aten::add.Tensor": _add,
+    "aten::sub.Tensor": _subtract,
+    "aten::rsub.Tensor": lambda a, b, alpha=1: _subtract(b, a, alpha),
+    "aten::neg": _negate,
+    "aten::abs": _magnitude,
+    **dict.fromkeys(("aten::floor", "aten::ceil", "aten::round"), _unchanged),
+    **dict.fromkeys(("aten::floor_divide", "aten::div.Tensor_mode"), _divide),
+    "aten::remainder.Tensor": pointwise(2)(partial(_if_small, torch.remainder, 31)),
+    "aten::sum.dim_IntList": partial(_in_64_bits, torch.sum),
+    "aten::cumsum": partial(_in_64_bits, torch.cumsum),
+}

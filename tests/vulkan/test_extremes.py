@@ -1,0 +1,1 @@
+from tests.shared.extremes import *  # noqa: F403
