@@ -33,6 +33,12 @@ class Declined(Exception):
     """A route cannot serve this call and has changed nothing, so the next route may try."""
 
 
+def raise_if_signalled(error: BaseException) -> None:
+    """For whoever is about to go on in spite of `error`, which a signal handler may have raised."""
+    if getattr(error, "opshim_signalled", False):
+        raise error
+
+
 # Tracebacks and pickles name them by their public module.
 for _error in (OpshimError, *OpshimError.__subclasses__(), KernelError, KernelIndexError):
     _error.__module__ = "opshim.errors"

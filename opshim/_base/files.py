@@ -8,7 +8,7 @@ from typing import Any
 
 from charset_normalizer import CharsetMatch, from_bytes
 
-from opshim._base.errors import InputError
+from opshim._base.errors import InputError, raise_if_signalled
 from opshim._base.logs import ignoring
 
 StrPath = str | os.PathLike[str]
@@ -43,6 +43,7 @@ def _json_text(path: StrPath, limit: int) -> str:
             oversize = os.fstat(file.fileno()).st_size > limit
             data = b"" if oversize else file.read(limit + 1)
     except (OSError, ValueError) as error:
+        raise_if_signalled(error)
         raise unreadable(path, error) from None
     if oversize or len(data) > limit:
         raise too_large(path, limit)
@@ -114,6 +115,7 @@ def write_atomic(path: StrPath, text: str) -> None:
     except InputError:
         raise
     except (OSError, ValueError) as error:
+        raise_if_signalled(error)
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot write {path}: {cause}") from None
 

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from opshim._base.errors import raise_if_signalled
+
 
 def ignoring(*kinds: type[Exception]) -> AbstractContextManager[None]:
     """`contextlib.suppress`, with the traceback at debug level in the calling module's log."""
@@ -16,4 +18,5 @@ def _ignoring(log: logging.Logger, kinds: tuple[type[Exception], ...]) -> Iterat
     try:
         yield
     except kinds as error:
+        raise_if_signalled(error)
         log.debug("Going on after %r", error, exc_info=True)

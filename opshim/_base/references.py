@@ -5,6 +5,8 @@ import logging
 from types import CellType, FunctionType
 from typing import Any
 
+from opshim._base.errors import raise_if_signalled
+
 _log = logging.getLogger(__name__)
 
 
@@ -36,7 +38,8 @@ def rebind(pairs: list[tuple[Any, Any]], depth: int = 3) -> None:
                 rebuilt.append((holder, staticmethod(swap(holder.__func__))))
             else:
                 _rebind_in(classes.get(id(holder), holder), swap)
-        except Exception:
+        except Exception as error:
+            raise_if_signalled(error)
             _log.debug("a %s keeps a removed wrapper", type(holder).__name__, exc_info=True)
     if rebuilt and depth:
         rebind(rebuilt, depth - 1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opshim._base.errors import raise_if_signalled
 from opshim._base.patches import around, replace
 from opshim._torch.dispatcher import key_of
 
@@ -29,6 +30,7 @@ def has_streams(device: torch.device) -> bool:
     try:
         return Stream(device).stream_id != 0
     except RuntimeError as error:
+        raise_if_signalled(error)
         _log.debug("%s makes no streams: %s", device, error)
         return False
 

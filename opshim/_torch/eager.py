@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opshim._base.errors import raise_if_signalled
 from opshim._base.patches import around, record
 
 
@@ -68,6 +69,7 @@ def can_view_in_inference_mode(device: torch.device) -> bool:
     try:
         with torch._C._InferenceMode(True):
             ordinary.view(1, 1)
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_signalled(error)
         return False
     return True

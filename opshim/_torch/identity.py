@@ -14,6 +14,8 @@ Conversion = Callable[[Tensor], Tensor]
 
 #: Within it, a tensor subclass's `__torch_function__` is not called.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+#: Nor is that of a mode.
+without_functions = torch._C.DisableTorchFunction
 _set_data = vars(torch._C.TensorBase)["data"].__set__
 
 
@@ -111,3 +113,8 @@ def wrap_data_setter(stack: ExitStack, take_over: Callable[[Tensor, Any], bool])
 def version_of(tensor: Tensor) -> int | None:
     """How often its memory has been written. An inference tensor keeps no count."""
     return None if tensor.is_inference() else tensor._version
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor lies in its storage. The storage's Python object holds it too."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload as Op
 
-from opshim._base.errors import InputError
+from opshim._base.errors import InputError, raise_if_signalled
 from opshim._base.patches import around
 
 
@@ -32,7 +32,8 @@ def _packet(name: str) -> Any:
     namespace, _, base = name.partition("::")
     try:
         packet = getattr(getattr(torch.ops, namespace), base)
-    except (AttributeError, RuntimeError):
+    except (AttributeError, RuntimeError) as error:
+        raise_if_signalled(error)
         return None
     return packet if isinstance(packet, torch._ops.OpOverloadPacket) else None
 

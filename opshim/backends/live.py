@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opshim._base.errors import DeviceError
+from opshim._base.errors import DeviceError, raise_if_signalled
 from opshim._torch import dispatcher
 from opshim._torch.dispatcher import DELEGATING, EXPLICIT, IMPLICIT, has_kernel, registered
 from opshim._torch.functional import functional_of
@@ -60,7 +60,8 @@ class Backend:
     def device_name(self) -> str:
         try:
             return str(self.name_device()).strip("\0 ")
-        except Exception:  # A report is still worth having when the driver will not give a name.
+        except Exception as error:  # A report is worth having even if the driver gives no name.
+            raise_if_signalled(error)
             _log.debug("%s does not name its device", self.name, exc_info=True)
             return ""
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import raise_if_signalled
 from opshim.compare.tolerance import Tolerance, is_inexact, widened
 
 _TRIALS = 4
@@ -35,6 +36,7 @@ def measure(
         try:
             trial = run(shaken)
         except (RuntimeError, IndexError) as error:
+            raise_if_signalled(error)
             _log.debug("a shaken input left the op's domain: %r", error)
             continue
         for index, (moved, still) in enumerate(zip(trial, expected, strict=True)):

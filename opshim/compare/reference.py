@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import raise_if_signalled
 from opshim._torch.arguments import CPU, memory_id, tensors_in, written_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -173,7 +174,8 @@ class Reference(SavedArguments):
         expected = self._comparable(self._expected)
         try:
             actual = self._comparable(actual)
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError) as error:
+            raise_if_signalled(error)
             _log.debug("The results of %s cannot be compared", self.op._name, exc_info=True)
             return "its results do not fit together: an index is out of range or a shape is off"
         for index, (got, want) in enumerate(zip(actual, expected, strict=False)):

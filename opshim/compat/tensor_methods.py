@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.errors import raise_if_signalled
 from opshim._base.patches import around
 from opshim._torch.modes import without_modes
 from opshim.backends.live import Backend
@@ -16,7 +17,8 @@ def install(stack: ExitStack, backend: Backend) -> None:
     def pin_memory(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
             return original(tensor, *args, **kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_signalled(error)
             if not tensor.is_cpu:
                 raise
         return tensor.clone()
@@ -25,7 +27,8 @@ def install(stack: ExitStack, backend: Backend) -> None:
     def new(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
             made = original(tensor, *args, **kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_signalled(error)
             if tensor.device.type != backend.device_type:
                 raise
         else:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._base.errors import Declined
+from opshim._base.errors import Declined, raise_if_signalled
 from opshim._torch.arguments import map_tensors
 from opshim._torch.ops import Op
 from opshim._torch.schema import call_with, describe
@@ -168,6 +168,7 @@ def _answers_to_nan(op: Op, outline: tuple[Any, ...]) -> list[tuple[str, Any]] |
         try:
             result = call_with(op, given | operands)
         except (RuntimeError, TypeError) as error:
+            raise_if_signalled(error)
             raise Declined(f"the CPU refuses such arguments: {error}") from None
         if not isinstance(result, Tensor) or result.is_complex():
             return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._base.errors import Declined
+from opshim._base.errors import Declined, raise_if_signalled
 from opshim._torch.arguments import map_tensors, memory_id, tensors_in
 from opshim._torch.functional import functional_of
 from opshim._torch.ops import Op, overloads
@@ -86,4 +86,5 @@ def rehearse(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return op(*map_tensors(one_element, args), **map_tensors(one_element, kwargs))
     except (RuntimeError, TypeError, ValueError) as error:
+        raise_if_signalled(error)
         raise Declined(f"the CPU refuses such arguments: {error}") from None

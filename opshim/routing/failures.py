@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opshim._base.errors import Declined, OpshimError
+from opshim._base.errors import raise_if_signalled as raise_if_signalled
 from opshim._base.files import decode
 
 _NOT_A_GAP = re.compile(
@@ -80,12 +81,6 @@ def mark_signalled(error: BaseException) -> None:
     """A signal handler raised this, so it tells nothing of the code that it came out of."""
     mark_final(error)
     error.opshim_signalled = True  # type: ignore[attr-defined]
-
-
-def raise_if_signalled(error: BaseException) -> None:
-    """For whoever is about to go on in spite of `error`."""
-    if getattr(error, "opshim_signalled", False):
-        raise error
 
 
 def is_final(error: BaseException) -> bool:

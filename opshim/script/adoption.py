@@ -23,11 +23,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
 from opshim._base.patches import around, record
-from opshim._torch import function_modes
+from opshim._torch import function_modes, identity
 from opshim._torch.arguments import tensors_in
-from opshim._torch.identity import transplant
-from opshim.script.mixing import Mixer, is_shared
+from opshim.script import aliases
+from opshim.script.mixing import Mixer
 from opshim.script.redirect import Redirect
+
+_LEFT_SHARED = "Models in shared memory, or with views that cannot move, stayed on the CPU."
 
 
 class State(enum.Enum):
@@ -52,7 +54,7 @@ class Adoption(TorchFunctionMode):
         stack.callback(function_modes.withdraw, self)
 
     def notes(self) -> list[str]:
-        notes = ["Models in shared memory stayed on the CPU."] if self._left_shared else []
+        notes = [_LEFT_SHARED] if self._left_shared else []
         if self.state is not State.ADOPTED:
             return notes
         notes.append("The script names no accelerator, so its models were moved to the device.")
@@ -109,19 +111,40 @@ class Adoption(TorchFunctionMode):
         return self.state is State.ADOPTED
 
     def _may_move(self, weights: Iterable[Tensor]) -> bool:
-        if any(map(is_shared, weights)):
+        if any(map(aliases.must_stay, weights)):
             self._left_shared = True
             return False
         return self.begin()
+
+    def _move_aliased(self, tensors: list[Tensor]) -> bool:
+        """Move those that have aliases, and the aliases. False, with none moved, if one cannot."""
+        with identity.without_functions():
+            groups = aliases.aliases_of(tensors)
+        if not self._may_move(tensors):
+            return False
+        for group in groups:
+            aliases.move_together(group, self._device)
+        return True
+
+    def _move_module(self, module: nn.Module) -> bool:
+        # TorchScript's tensors are held by C++, where only `to` can replace them.
+        is_scripted = isinstance(module, torch.jit.ScriptModule)
+        tensors = [*module.parameters(), *module.buffers()]
+        if not self._may_move(tensors) or not (is_scripted or self._move_aliased(tensors)):
+            return False
+        with torch.inference_mode(False):
+            for buffer in () if is_scripted else module.buffers():
+                if type(buffer) is Tensor and buffer.is_cpu and not buffer.requires_grad:
+                    buffer.data = buffer.to(self._device)  # `to` would make it another object.
+            module.to(self._device)
+        return True
 
     def _adopt(self, module: nn.Module) -> bool:
         """Move a module that is due. Returns whether it is now on the device."""
         weight = next(module.parameters(), None)
         if weight is None:
             return False
-        if weight.is_cpu and self._may_move(module.parameters()):
-            with torch.inference_mode(False):
-                module.to(self._device)
+        if weight.is_cpu and self._move_module(module):
             return True
         placed = weight.device.type == self._device.type
         if placed and self.state is State.WATCHING:
@@ -129,15 +152,20 @@ class Adoption(TorchFunctionMode):
         return placed
 
     def _move_in_place(self, weight: Tensor) -> None:
+        if not self._move_aliased([weight]) or not weight.is_cpu:
+            return
         with torch.inference_mode(False), torch.no_grad():
             gradient = weight.grad
-            transplant(weight, weight.to(self._device))
+            identity.transplant(weight, weight.to(self._device))
             if gradient is not None:
                 weight.grad = gradient.to(self._device)
 
     def _call_module(
         self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
+        if self._mixer.arrays.loans:
+            with identity.without_functions():
+                self._mixer.arrays.recall()
         placed = self._adopt(module)
         if self.state is State.RETIRED:
             self._retire()

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opshim._torch.arguments import CPU, has_storage, tensors_in
+from opshim._torch.arguments import CPU, tensors_in
 from opshim.compat.offload.calls import with_seeds_beside
 from opshim.impls.host.differentiable import DifferentiableCall
+from opshim.script.aliases import Arrays, must_stay
 
 #: These take tensors of two devices by design.
 _LEFT_ALONE = frozenset(
@@ -38,15 +39,20 @@ class Mixer:
     def __init__(self, device: torch.device, move_in_place: Callable[[Tensor], None]) -> None:
         self._device, self._move_in_place = device, move_in_place
         self.copies = self.bytes_copied = 0
+        self.arrays = Arrays()
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((*args, *kwargs.values()))
+        if self.arrays.loans:
+            self.arrays.settle(tensors)
         on_host = sum([tensor.is_cpu for tensor in tensors])
         name = getattr(func, "__name__", "").partition(".")[0]  # An op also names its overload.
         if on_host == len(tensors) or name in _LEFT_ALONE:
             return func(*args, **kwargs)
         if name in _TO_NUMPY:
-            return func(self._copy(args[0], CPU), *args[1:], **kwargs)
+            array = func(host := self._copy(args[0], CPU), *args[1:], **kwargs)
+            self.arrays.lend(args[0], host, array)
+            return array
         if name in _DIFFERENTIATE:
             # The inputs must keep their identity.
             return func(*args, **with_seeds_beside(tensors_in(args[:1]), kwargs, self._copy))
@@ -72,9 +78,10 @@ class Mixer:
         def fetch(tensor: Tensor) -> Tensor:
             if tensor.device == home or tensor.is_meta:
                 return tensor
-            if isinstance(tensor, nn.Parameter) and home != CPU and not is_shared(tensor):
+            if isinstance(tensor, nn.Parameter) and home != CPU and not must_stay(tensor):
                 self._move_in_place(tensor)
-                return tensor
+                if tensor.device == home:
+                    return tensor
             return self._copy(tensor, home)
 
         call = DifferentiableCall(args, kwargs or {}, fetch, self._copy)
@@ -85,8 +92,3 @@ class Mixer:
             self.copies += 1
             self.bytes_copied += tensor.numel() * tensor.element_size()
         return tensor.to(device)
-
-
-def is_shared(tensor: Tensor) -> bool:
-    """Whether other processes see its memory. Moved, it would keep its updates from them."""
-    return tensor.is_cpu and has_storage(tensor) and tensor.is_shared()

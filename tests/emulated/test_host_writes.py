@@ -132,3 +132,21 @@ def test_a_complex_view_stays_in_step_with_its_base(device, read, through_data):
         return read(z).cpu(), x.cpu()
 
     torch.testing.assert_close(outcome(values().to(device)), outcome(values()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.set_(x + 1),
+        lambda x: setattr(x, "data", x + 1),
+        lambda x: x.t_().mul_(2),
+        lambda x: x.unsqueeze_(0).mul_(2),
+    ],
+)
+def test_a_complex_view_keeps_to_the_memory_that_it_was_taken_of(device, change):
+    def outcome(x):
+        z = torch.view_as_complex(x)
+        change(x)
+        return z.add_(1).cpu(), x.cpu()
+
+    torch.testing.assert_close(outcome(values().to(device)), outcome(values()))

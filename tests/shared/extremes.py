@@ -28,9 +28,6 @@ FLOATS = {
     "dilated pooling": lambda x: F.max_pool2d(x[None], 2, 1, dilation=2, return_indices=True),
     "remainder": lambda x: x[1] % 3,
     "a mean loss": lambda x: (F.mse_loss(x[1], -x[1]), F.smooth_l1_loss(x[1], -x[1])),
-    "a frozen norm": lambda x: torch.autograd.grad(
-        F.layer_norm(row := x[1:2].clone().requires_grad_(), (4,), x[1] + 1, x[1] + 2), row, x[1:2]
-    ),
 }
 
 
@@ -65,3 +62,16 @@ def test_bools_compare_and_reduce(device):
         "numbers": lambda x, y: (x & True, x ^ True, x ^ 3, x == y[1].cpu(), x.exp2(), x.log2()),
     }
     check(device, cases, torch.tensor([[False], [True]]), torch.tensor([False, True]))
+
+
+def test_a_layer_norm_with_frozen_or_absent_parameters(device):
+    def gradient(x, weight, bias):
+        result = F.layer_norm(x.requires_grad_(), x.shape[1:], weight, bias)
+        return torch.autograd.grad(result, x, x.detach() * x.detach())
+
+    # Each has a shape of its own, since DirectML would reuse the first one's kernel.
+    cases = {
+        "frozen": lambda x, weight: gradient(x, weight, weight + 1),
+        "no bias": lambda x, weight: gradient(x[:2].clone(), weight.requires_grad_(), None),
+    }
+    check(device, cases, torch.arange(15.0).view(3, 5) % 4, torch.arange(5.0), atol=1e-4, rtol=1e-4)

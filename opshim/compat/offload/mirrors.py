@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from opshim._torch.arguments import has_storage
+from opshim._torch.arguments import has_storage, memory_id
 from opshim._torch.identity import version_of
+from opshim._torch.strides import place_of
 from opshim.compare.saved import bits
 
 
@@ -19,6 +20,8 @@ class Mirror:
 
     def __init__(self, origin: Tensor, host: Tensor) -> None:
         self._origin, self._strides = origin, host.stride()
+        # `origin.data = other` or `origin.t_()` does not take a view along.
+        self._memory = origin.detach()
         self.nbytes = host.nbytes
         self._version = version_of(origin)
         vars(host.untyped_storage())["mirror"] = self
@@ -48,12 +51,18 @@ class Mirror:
 
     def _host(self, view: Tensor) -> Tensor:
         """The whole copy. Only as the view's own base does it carry gradients."""
+        if _place(self._origin) != _place(self._memory):
+            self._origin = self._memory
         base, origin = view._base, self._origin
         is_whole = base is not None and (base.dtype, base.shape) == (origin.dtype, origin.shape)
         if base is not None and is_whole and torch.is_grad_enabled():
             return base
         host = torch.empty(0, dtype=origin.dtype, device="cpu")
         return host.set_(view.untyped_storage(), 0, origin.shape, self._strides)
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return memory_id(tensor), *place_of(tensor)
 
 
 def mirrors_of(tensors: Iterable[Tensor]) -> Iterator[tuple[Mirror, Tensor]]:

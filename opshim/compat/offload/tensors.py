@@ -79,7 +79,9 @@ class OffloadedTensor(Tensor):
         return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return mark(copy.deepcopy(self._plain(), memo), self.home)
+        plain = self._plain()
+        vars(plain).update(vars(self))
+        return mark(copy.deepcopy(plain, memo), self.home)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{Tensor.__repr__(self._plain().detach())} (on the CPU for {self.home})"

@@ -11,6 +11,7 @@ import threading
 import torch
 from torch import Tensor
 
+from opshim._base.errors import raise_if_signalled
 from opshim._torch.arguments import CPU, has_storage, memory_id
 from opshim._torch.strides import is_dense, overlapping, span
 
@@ -115,7 +116,8 @@ def to_host(tensor: Tensor, *, by_span: bool = False) -> Tensor:
     if not by_span and span(tensor) > _distinct(tensor).numel():
         try:
             gathered = _distinct(tensor).contiguous()
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_signalled(error)
             _log.debug("The backend cannot gather a view, so its span is read", exc_info=True)
         else:
             host = blank_like(tensor)
@@ -151,7 +153,8 @@ def write_back(target: Tensor, host: Tensor, *, by_span: bool = False) -> None:
         try:
             target.copy_(to_device(host.contiguous(), target.device))
             return
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_signalled(error)
             _log.debug("The backend cannot write a view, so its span is written", exc_info=True)
     flat = whole_span(target)
     image = torch.empty(flat.shape, dtype=flat.dtype, device="cpu") if dense else download(flat)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opshim._base.errors import raise_if_signalled
 from opshim._base.package import FOLDER, __version__
 from opshim.backends.live import Backend
 from opshim.backends.registry import spec_of
@@ -54,7 +55,8 @@ def driver_of(backend: Backend, index: int) -> str | None:
         # A backend numbers the devices in its own way, so a change to any of them counts.
         found = "; ".join(sorted(drivers()))
         return f"device {index} of {found}" if found else None
-    except Exception:  # Each library fails in its own way, and none of them is needed to train.
+    except Exception as error:  # Each library fails in its own way, and training needs none.
+        raise_if_signalled(error)
         _log.debug("%s does not name its driver", backend.name, exc_info=True)
         return None
 

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from opshim._base.errors import raise_if_signalled
 from opshim._base.package import cache_folder
 from opshim.backends.rules import Fault
 
@@ -53,6 +54,7 @@ class Verdicts:
                 return self._path.read_bytes().splitlines()
             self._path.unlink()  # It fills again with the calls that are still made.
         except OSError as error:
+            raise_if_signalled(error)
             _log.debug("No verdicts were read: %s", error)
         return []
 
@@ -78,6 +80,7 @@ class Verdicts:
                 # The newline comes first, to end a line that a full disk has cut short.
                 file.write(b"\n%08x %s" % (zlib.crc32(text), text))
         except OSError as error:
+            raise_if_signalled(error)
             self._note(
                 f"Verdicts could not be kept in the cache folder ({error.strerror}), so the next "
                 "run checks again. OPSHIM_CACHE_DIR names another folder."
@@ -93,6 +96,7 @@ class Verdicts:
             for path in files[_MOST_FILES - 1 :]:
                 path.unlink()
         except OSError as error:  # Another process may be doing the same.
+            raise_if_signalled(error)
             _log.debug("Old verdicts were not removed: %s", error)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opshim._base.errors import raise_if_signalled
 from opshim._torch.strides import span
 from opshim.impls.opencl.codegen.loops import each
 from opshim.impls.opencl.codegen.operands import Argument, write
@@ -52,7 +53,8 @@ class _Selection:
         given = _by_dimension(x, indices)
         try:
             picked = torch.broadcast_tensors(*given.values())[0].shape
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_signalled(error)
             raise Declined("the OpenCL kernel expects indices that broadcast together") from None
         count = math.prod(picked)
         expect(not count or all(x.shape[d] for d in given), "something to index")

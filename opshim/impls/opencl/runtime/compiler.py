@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from opshim._base.errors import Declined
+from opshim._base.errors import Declined, raise_if_signalled
 from opshim._base.logs import ignoring
 from opshim._base.package import cache_folder
 from opshim.impls.opencl.runtime.context import Runtime
@@ -73,7 +73,8 @@ def _load(path: Path) -> bytes | None:
     """The binary, if it is there and whole. Drivers crash on damaged ones."""
     try:
         content = path.read_bytes()
-    except OSError:
+    except OSError as error:
+        raise_if_signalled(error)
         return None
     digest, binary = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
     return binary if hashlib.sha256(binary).digest() == digest else None
@@ -87,4 +88,5 @@ def _save(path: Path, binary: bytes) -> None:
             draft.write_bytes(hashlib.sha256(binary).digest() + binary)
             draft.replace(path)
     except OSError as error:  # Without a cache, programs only take longer to build.
+        raise_if_signalled(error)
         _log.debug("%s could not be saved: %s", path, error)

@@ -1,0 +1,116 @@
+"""What else shares a weight's memory, in a script that does not know that the weight moves.
+
+On the CPU, an early `state_dict()`, `p.data` or NumPy array is the weight itself. A tensor can move
+along with it. An array cannot, so what is written to it is carried over.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opshim._torch import identity
+from opshim._torch.arguments import has_storage, memory_id
+
+_MOST_ARRAYS = 1024
+
+
+def must_stay(tensor: Tensor) -> bool:
+    """Whether its memory is seen by other processes, or by tensors that cannot move with it."""
+    if not (tensor.is_cpu and has_storage(tensor)):
+        return False
+    return tensor.is_shared() or "opshim_stays" in vars(tensor.untyped_storage())
+
+
+def aliases_of(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """For each of them that has any, all the tensors on its memory. See `must_stay` afterwards."""
+    groups: dict[int, list[Tensor]] = {
+        memory_id(tensor): []
+        for tensor in tensors
+        if _is_on_host(tensor) and not must_stay(tensor) and identity.has_aliases(tensor)
+    }
+    if not groups:
+        return []
+    gc.collect()
+    for each in gc.get_objects():
+        # Not `isinstance`, which would wake a library's lazy objects.
+        if issubclass(type(each), Tensor) and _is_on_host(each) and memory_id(each) in groups:
+            groups[memory_id(each)].append(each)
+    found = [group for group in groups.values() if len(group) > 1]
+    for group in found:
+        if any(not x.is_leaf or x.dtype != group[0].dtype or x.is_conj() for x in group):
+            vars(group[0].untyped_storage())["opshim_stays"] = True
+    return found
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
+        return False
+    return has_storage(tensor) and not tensor.is_nested and tensor.numel() > 0
+
+
+def move_together(group: list[Tensor], device: torch.device) -> None:
+    """Make the tensors on one CPU memory views of one copy of it, each staying the same object."""
+    storage = group[0].untyped_storage()
+    with torch.inference_mode(False), torch.no_grad():
+        whole = torch.empty(0, dtype=group[0].dtype, device="cpu").set_(storage).to(device)
+        for tensor in group:
+            gradient = tensor.grad
+            if not storage.resizable():
+                # NumPy may point into the old memory, and count on this tensor to keep it.
+                weakref.finalize(tensor, id, storage)
+            tensor.data = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            if gradient is not None:
+                tensor.grad = gradient.to(device)
+
+
+class _Loan(NamedTuple):
+    tensor: Tensor
+    memory: int
+    #: The memory of the array, and what it held when it was last compared.
+    host: Tensor
+    seen: Tensor
+    array: "weakref.ref[Any]"
+
+
+class Arrays:
+    """The NumPy arrays that were taken of device tensors since the script last called a module."""
+
+    def __init__(self) -> None:
+        self.loans: list[_Loan] = []
+
+    def lend(self, tensor: Tensor, host: Tensor, array: Any) -> None:
+        if len(self.loans) >= _MOST_ARRAYS:
+            self.recall()
+        data, host = tensor.data, host.detach()
+        self.loans.append(_Loan(data, memory_id(data), host, host.clone(), weakref.ref(array)))
+
+    def settle(self, about_to_use: list[Tensor]) -> None:
+        """Carry over what was written to the arrays of these tensors, and to those now gone."""
+        memories = {memory_id(tensor) for tensor in about_to_use}
+        loans, self.loans = self.loans, []
+        for loan in loans:
+            is_gone = loan.array() is None
+            if is_gone or loan.memory in memories:
+                _carry_over(loan)
+            if not is_gone:
+                self.loans.append(loan)
+
+    def recall(self) -> None:
+        """Carry over what was written to any, and stop following them."""
+        loans, self.loans = self.loans, []
+        for loan in loans:
+            _carry_over(loan)
+
+
+def _carry_over(loan: _Loan) -> None:
+    tensor, _, host, seen, _ = loan
+    written = (host != seen) & ~(host.isnan() & seen.isnan())
+    if written.any():
+        with torch.inference_mode(tensor.is_inference()):
+            # The other elements may have changed on the device since.
+            tensor.copy_(torch.where(written.to(tensor.device), host.to(tensor.device), tensor))
+        loan.seen.data.copy_(host)
