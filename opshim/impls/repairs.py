@@ -63,11 +63,11 @@ def _max_pool2d(x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
     keys = _nan_greatest(x if x.dim() > 3 else x[None])
     with repairing("indices of the batch"):
         _, places = aten.max_pool2d_with_indices(keys, *window)
-    shape = places.shape[-x.dim() :]
-    values = x.reshape(-1).gather(0, places.view(-1))
     with repairing(integers.SMALL_INTEGERS):
-        indices = places.view(shape).remainder(places.new_full((), x.shape[-2] * x.shape[-1]))
-    return values.view(shape), indices
+        indices = places.remainder(places.new_full((), x.shape[-2] * x.shape[-1]))
+    indices = indices if x.dim() > 3 else indices[0].clone()
+    values = x.flatten(-2).gather(x.dim() - 2, indices.flatten(-2))
+    return values.view(indices.shape), indices
 
 
 def _nan_greatest(x: Tensor) -> Tensor:

@@ -39,13 +39,13 @@ TAKEN_EARLY = {
     "a state dict": lambda net: dict(net.state_dict()),
     "data": lambda net: [p.data for p in net.parameters()],
     "a row": lambda net: net[0].weight.data[1],
+    "a buffer in shared memory, which stays": lambda net: net[1].running_mean.share_memory_(),
     "buffers": lambda net: list(net.buffers()),
     **{f.__name__: f for f in (flat_parameters, tied_through_data, beside_an_array)},
 }
 IMMOVABLE = {
     "a view with a history": lambda net: net[0].weight.t(),
     "a view of another dtype": lambda net: net[0].weight.data.view(torch.uint8)[:, 3::4],
-    "a buffer in shared memory": lambda net: net[0].register_buffer("n", X.clone().share_memory_()),
 }
 
 

@@ -39,7 +39,7 @@ CASES = {
     "sort": lambda x: (*x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True)),
     "sort beside infinity": lambda x: (1 / x).sort(stable=True),
     "topk": lambda x: (x.topk(2).values, x.topk(3, 0, largest=False).values),
-    "max pooling": lambda x: F.max_pool2d(1 / x[None], 2, return_indices=True),
+    "max pooling": lambda x: F.max_pool2d(torch.stack([x, 1 / x]), 2, return_indices=True),
     "the infinity norm": lambda x: torch.linalg.vector_norm(x, float("inf"), 1),
     "0-d": lambda x: (x[0, 0].relu(), x[0, 0].amax(), x[0, 1].max()),
     "mixed dtypes": lambda x: torch.maximum(x, torch.arange(4).to(x.device)),
