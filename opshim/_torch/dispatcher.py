@@ -122,6 +122,7 @@ class Kernels:
                 args = with_tensors_for_numbers(op, args)
                 return handler(partial(call, keyset), args, kwargs)
 
+            guard.covered = getattr(call, "boxed", None)  # type: ignore[attr-defined]
             self.override(op.name(), key, guard, with_keyset=True)
         elif earlier := _guards.get((op.name(), key)):
             self._guard(op, key, earlier[-1], handler)
@@ -211,6 +212,19 @@ def sole_kernel(name: str, key: str) -> Callable[[], Kernel | None] | None:
     return lambda: kernel if len(stack) == 1 else None
 
 
+def behind_guard(name: str, key: str) -> Callable[[], Kernel | None] | None:
+    """Gives the kernel that opshim's guard covers, for as long as no second guard joins it.
+
+    It takes no number in place of a tensor.
+    """
+    stack = _python_kernels.get((name, key))
+    if not stack or not getattr(stack[0][0], "covered", None) or _is_foreign_python(name, key):
+        return None
+    only = stack[:1]
+    kernel = partial(stack[0][0].covered, torch._C.DispatchKeySet(getattr(DispatchKey, key)))
+    return lambda: kernel if stack == only else None
+
+
 def _reach(op: Op, key: str) -> Kernel:
     """The present kernel, as a function of a key set and the arguments, to outlast an override."""
     is_foreign = _is_foreign_python(op.name(), key)
@@ -222,6 +236,7 @@ def _reach(op: Op, key: str) -> Kernel:
         # Unlike the op itself, its bare kernel takes no number for a tensor, even in `mul`.
         return boxed(keyset, *with_tensors_for_numbers(op, args, everywhere=True), **kwargs)
 
+    call.boxed = boxed  # type: ignore[attr-defined]
     return partial(_outside_modes, call) if is_foreign else call
 
 

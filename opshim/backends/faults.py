@@ -110,6 +110,15 @@ def matcher(fault: Fault | Slow, op: Op) -> Matcher:
     return passes_all
 
 
+def loosened(fault: Fault) -> Fault:
+    """A wider rule, which tests only its arguments' types, dtypes and devices."""
+    when = (
+        Condition(c.arg, c.dtype, on_cpu=c.on_cpu, dtype_unlike=c.dtype_unlike, given=c.given)
+        for c in fault.when
+    )
+    return Fault(fault.op, fault.status, when=tuple(when))
+
+
 def fault_from_call(op: Op, args: Args, kwargs: Kwargs, status: str, reason: str) -> Fault:
     """A rule for calls like this one: the same dtypes, ranks, layouts and switches, at any size."""
     conditions: list[Condition] = []

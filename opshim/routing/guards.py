@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opshim._base.bounded import BoundedDict
 from opshim._base.errors import Declined
 from opshim._torch.arguments import tensors_in, with_tensors_for_numbers
-from opshim._torch.dispatcher import Kernel
+from opshim._torch.dispatcher import Kernel, behind_guard, has_kernel
 from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
+from opshim._torch.schema import describe
+from opshim._torch.shortcuts import active_modes
+from opshim.backends.faults import loosened, matcher
 from opshim.impls.host import differentiable
 from opshim.routing import speed
 from opshim.routing.gaps import Args, Gap, Kwargs
@@ -63,6 +67,53 @@ def below_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: K
     # No mode is watching, and this op is known to be frail.
     rescuer = router.helper(Rescuer)
     return rescuer.call(op, rescuer.history(op), native, args, kwargs)
+
+
+def past_guard(router: Router, op: Op, whole: Kernel) -> Kernel:
+    """`whole`, for a dispatch mode. It skips the op's guard where that would divert nothing.
+
+    Most rules are about some dtypes alone, and entering a guard costs as much as a small kernel.
+    """
+    backend, name = router.backend, op.name()
+    find = behind_guard(name, backend.key)
+    if (
+        find is None
+        or op not in router.rules
+        or op in router.slow
+        or router.options.forced_route(op)
+        or name not in backend.kernels()
+        or has_kernel(name, "BackendSelect")  # A factory's tensors do not say where it runs.
+        or any("List" in each.type and "Tensor" in each.type for each in describe(op).arguments)
+    ):
+        return whole
+    rules = [matcher(loosened(fault), op) for fault, _ in router.rules[op]]
+    kinds: BoundedDict[tuple[bool, bool]] = BoundedDict()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kind: tuple[Any, ...] = tuple(kwargs) if kwargs else ()
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(value, Tensor):
+                kind += value.dtype, value.device, value.layout, value.is_nested
+            else:
+                kind += (type(value),)
+        if (found := kinds.get(kind)) is None:
+            tensors = tensors_in((*args, *kwargs.values()))
+            is_harmless = (
+                all(t.layout is torch.strided and not t.is_nested for t in tensors)
+                and all(t.device.type == backend.device_type for t in tensors)
+                and with_tensors_for_numbers(op, args) is args
+                and not any(t.is_quantized for t in tensors)
+                and not any(matches(args, kwargs) for matches in rules)
+            )
+            has_numbers = with_tensors_for_numbers(op, args, everywhere=True) is not args
+            kinds.remember(kind, found := (is_harmless, has_numbers))
+        if found[0] and not active_modes() and (kernel := find()):
+            if found[1]:
+                args = with_tensors_for_numbers(op, args, everywhere=True)
+            return kernel(*args, **kwargs)
+        return whole(*args, **kwargs)
+
+    return call
 
 
 def above_autograd(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:

@@ -68,14 +68,16 @@ class Rescuer:
         try:
             result = native(*args, **kwargs)
         except Exception as error:
-            if is_final(error) or not self._is_curable(op, args, kwargs):
+            if not self.can_cure(error, op, args, kwargs):
                 raise
-            return self._rescue(op, native, args, kwargs, error, backup)
+            return self.rescue(op, native, args, kwargs, error, backup)
         if backup is not None:
             history.proven.remember(shapes, None)
         return result
 
-    def _is_curable(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    def can_cure(self, error: Exception, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        if is_final(error):
+            return False
         schema = describe(op)
         if schema.is_view or schema.is_inplace_view:
             # Torch's own view kernels are the CPU's too, so their errors are the user's.
@@ -85,15 +87,16 @@ class Rescuer:
             return False
         return not mixes_devices(op, args, kwargs)
 
-    def _rescue(
+    def rescue(
         self,
         op: Op,
         native: Kernel,
         args: Args,
         kwargs: Kwargs,
         error: Exception,
-        backup: Backup | None,
+        backup: Backup | None = None,
     ) -> Any:
+        """Serve a call whose kernel has raised an error that it `can_cure`."""
         router, reason = self._router, message_of(error)
         _log.debug("The kernel of %s raised", op._name, exc_info=error)
         damaged = bool(at_risk(op, args, kwargs)) and (backup is None or not backup.whole)

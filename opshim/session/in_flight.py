@@ -16,7 +16,7 @@ _mapped: mmap.mmap | None = None
 def raised_in(error: BaseException | None) -> str:
     """The traced op that an exception came out of. Empty if it came out of none."""
     for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
-        if frame.f_code.co_name == "__torch_dispatch__":
+        if frame.f_code.co_name == "trace":
             for value in frame.f_locals.values():
                 if isinstance(value, TracedCall):
                     return value.op.name()

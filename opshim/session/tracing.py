@@ -1,7 +1,6 @@
 """The dispatch mode: it sees each op that the model calls, counts it, and rescues it."""
 
 import threading
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,13 +8,13 @@ import torch
 from torch import Tensor
 
 from opshim._torch.arguments import accelerator_in
-from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel, sole_kernel
+from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel
 from opshim._torch.modes import Mode, count_versions, honour_lazy_bits
 from opshim._torch.ops import Op, direct
 from opshim._torch.schema import describe
-from opshim._torch.shortcuts import active_modes, is_plain
-from opshim.routing import Router
+from opshim.routing import Router, guards
 from opshim.routing.call_sites import with_phase
+from opshim.routing.gaps import Args, Kwargs
 from opshim.routing.recording import LOCATED_CALLS
 from opshim.routing.rescue import Rescuer
 from opshim.routing.router import TracedCall, traced
@@ -24,58 +23,61 @@ from opshim.session.scopes import Scope, own
 
 
 class _Watch:
-    """All that the mode needs for one op on one device, so that a call costs one look-up."""
-
-    __slots__ = ("looks", "parts", "rescue", "router", "tally", "verify")
+    """All that tracing needs for one op on one device, so that a call costs one look-up."""
 
     def __init__(self, op: Op, router: Router) -> None:
-        self.router = router
-        self.tally = router.native_tally(op)
-        rescuer = router.helper(Rescuer)
-        native, key = direct(op), router.backend.key
-        # A factory's tensors do not say where it runs.
-        if router.backend.native_route == "opencl" and not has_kernel(op.name(), "BackendSelect"):
-            native = _without_dispatcher(native, sole_kernel(op.name(), key))
-        rescue = partial(rescuer.call, op, rescuer.history(op), native)
-        self.rescue = in_flight.announcing(op, rescue)
-        self.verify = None
+        self._op, self._router = op, router
+        self._tally = router.native_tally(op)
+        self._rescuer = rescuer = router.helper(Rescuer)
+        self._history = history = rescuer.history(op)
+        self._call = TracedCall(op, router)
+        self._looks = LOCATED_CALLS
+        rescued = partial(rescuer.call, op, history)
+        self._careful = announced = in_flight.announcing(op, rescued)
+        #: Whether the kernel can simply be called, for as long as it has never raised.
+        self._is_plain = announced is rescued and not (history.writes or router.options.verify)
         if router.options.verify:
             from opshim.routing.verify.verifier import Verifier
 
-            self.verify = router.helper(Verifier).call
-        self.looks = LOCATED_CALLS
+            verify = router.helper(Verifier).call
+
+            def verified(native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+                return verify(op, args, kwargs, lambda *some, **more: announced(native, some, more))
+
+            self._careful = verified
+        #: How a dispatch mode lets the call go on.
+        self.onward = guards.past_guard(router, op, direct(op))
         # In inference mode `reshape`, `to` and the like arrive whole. They count as views, which
         # are neither rescued nor verified, yet they may copy. So their parts are traced instead.
         may_copy = describe(op).is_view and has_kernel(op.name(), IMPLICIT)
         is_taken = has_kernel(op.name(), router.backend.key)
         self.parts = composite_kernel(op) if may_copy and not is_taken else None
+        self.reads_data = may_copy or not describe(op).is_view
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        return self.rescue(args, kwargs)
-
-
-def _without_dispatcher(op: Kernel, find: Callable[[], Kernel | None] | None) -> Kernel:
-    """The op, calling its Python kernel directly where the dispatcher would do nothing else."""
-    if find is None:
-        return op
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        kernel = find()
-        if kernel is None or kwargs or active_modes():
-            return op(*args, **kwargs)
-        for value in args:
-            if type(value) is list:
-                if value and not isinstance(value[0], int) and not _are_plain(value):
-                    return op(*args)
-            elif isinstance(value, Tensor) and not is_plain(value):
-                return op(*args)
-        return kernel(*args)
-
-    return call
-
-
-def _are_plain(values: list[Any]) -> bool:
-    return all(is_plain(value) for value in values if isinstance(value, Tensor))
+    def trace(self, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        if self._looks:
+            self._looks -= 1
+            self._router.recorder.locate_node()
+        outer = traced.call
+        call = traced.call = self._call
+        try:
+            if self._is_plain and not self._history.failures:
+                try:
+                    result = native(*args, **kwargs)
+                except Exception as error:
+                    if not self._rescuer.can_cure(error, self._op, args, kwargs):
+                        raise
+                    result = self._rescuer.rescue(self._op, native, args, kwargs, error)
+            else:
+                result = self._careful(native, args, kwargs)
+        finally:
+            traced.call = outer
+            gaps, call.gaps = call.gaps, ()
+        if not gaps:
+            tally = self._tally
+            tally.calls += 1
+            tally.phases = with_phase(tally.phases)
+        return result
 
 
 class Tracer(Mode):
@@ -110,7 +112,6 @@ class Tracer(Mode):
     def __torch_dispatch__(
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        honour_lazy_bits()
         kwargs = kwargs or {}
         first = args[0] if args else None
         device: torch.device | None
@@ -125,34 +126,20 @@ class Tracer(Mode):
                 # Torch 2.4 hands this number over in the backward of `z * 1j`, then refuses it.
                 return torch.tensor(first, dtype=torch.complex128, device="cpu").conj()
             device = accelerator_in(args, kwargs)
-        if device is None or (types and _has_subclass(types)):
-            return op(*args, **kwargs)
-        if len(self._scopes) > 1:
-            self._follow_caller()
-        watch = self._watches.get((id(op), device)) or self._watch(op, device)
+        watch = None
+        if device is not None and not (types and _has_subclass(types)):
+            if len(self._scopes) > 1:
+                self._follow_caller()
+            watch = self._watches.get((id(op), device)) or self._watch(op, device)
         if watch is None:
+            honour_lazy_bits()
             return op(*args, **kwargs)
-        if watch.parts is not None:
-            with self:
-                return watch.parts(*args, **kwargs)
-        if watch.looks:
-            watch.looks -= 1
-            watch.router.recorder.locate_node()
-
-        outer = traced.call
-        call = traced.call = TracedCall(op, watch.router)
-        try:
-            if watch.verify is None:
-                result = watch.rescue(args, kwargs)
-            else:
-                result = watch.verify(op, args, kwargs, watch.run)
-        finally:
-            traced.call = outer
-        if not call.gaps:
-            tally = watch.tally
-            tally.calls += 1
-            tally.phases = with_phase(tally.phases)
-        return result
+        if watch.reads_data:
+            honour_lazy_bits()
+            if watch.parts is not None:
+                with self:
+                    return watch.parts(*args, **kwargs)
+        return watch.trace(watch.onward, args, kwargs)
 
 
 def _has_subclass(types: Any) -> bool:
