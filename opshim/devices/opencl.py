@@ -14,7 +14,10 @@ from opshim._torch import profiler
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.ops import Op, watch_new_ops
 from opshim._torch.printing import format_on_host
-from opshim._torch.python_device import storage_at, tensor_over
+from opshim._torch.python_device import restrided, storage_at, tensor_over
+from opshim._torch.raw_tensors import tensor_maker
+from opshim._torch.strides import span_of
+from opshim._torch.watching import counts_itself, watching
 from opshim.backends import live
 from opshim.devices import skeleton, views
 from opshim.impls.opencl.kernels import composed, table, transfers
@@ -22,6 +25,7 @@ from opshim.impls.opencl.kernels.libraries import newly_defined
 from opshim.impls.opencl.runtime import context, platforms, registry, timing
 from opshim.impls.opencl.runtime.dtypes import C_TYPES
 from opshim.impls.opencl.runtime.pool import Block
+from opshim.impls.opencl.runtime.replay import Replayed, replayed
 
 DEVICE_TYPE = "opencl"
 _KEY = "PrivateUse1"
@@ -45,6 +49,20 @@ class EmbeddedSpace:
         storage: Any = storage_at(block.pointer, self.device, block.nbytes)
         storage.block = block
         return storage
+
+    def maker(
+        self, nbytes: int, layout: tuple[Any, ...], sibling: tuple[Any, ...] | None = None
+    ) -> Callable[[Any], Tensor] | None:
+        """A quicker way to a tensor of this layout, if there is one.
+
+        It takes a new block of `nbytes`, or else a tensor of the layout `sibling` on that block.
+        """
+        dtype, offset, shape, strides = layout
+        if sibling is not None:
+            shift = offset - sibling[1]
+            return (lambda t: restrided(t, shape, strides, shift)) if dtype is sibling[0] else None
+        fills_block = not offset and nbytes == span_of(shape, strides) * dtype.itemsize
+        return tensor_maker(dtype, shape, strides) if fills_block and nbytes else None
 
     def block_of(self, tensor: Tensor) -> Block | None:
         storage: Any = tensor.untyped_storage()
@@ -147,6 +165,8 @@ def open_device(index: int | None = None) -> torch.device:
     context.embed(opened)
     format_on_host(DEVICE_TYPE)
     kernels = tensors.kernels() | {op.name(): _native(op, run) for op, run in table().items()}
+    for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+        kernels[op.name()] = replayed(kernels[op.name()])
     kernels |= views.kernels() | composed.kernels()
     for name, kernel in kernels.items():
         _kernels.register(name, _KEY, kernel)
@@ -185,15 +205,27 @@ def _install_libraries() -> None:
         _kernels.override(op.name(), _KEY, _native(op, run))
 
 
-def _native(op: Op, run: Kernel) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+def _native(op: Op, function: Kernel) -> Kernel:
+    """The dispatcher's kernel. It reports to a tracer itself, so that none needs a mode."""
+    run = function.run if isinstance(function, Replayed) else lambda a, k: function(*a, **k)
+
+    def untraced(*args: Any, **kwargs: Any) -> Any:
         try:
-            return run(*args, **kwargs)
+            return run(args, kwargs)
         except Declined as declined:
             reason = str(declined)
         return _decline(op, args, kwargs, reason)
 
-    return kernel
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if watching.count is not None:
+            return watching.count(op, untraced, args, kwargs)
+        try:  # as above, without the call
+            return run(args, kwargs)
+        except Declined as declined:
+            reason = str(declined)
+        return _decline(op, args, kwargs, reason)
+
+    return counts_itself(kernel)
 
 
 def _decline(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:

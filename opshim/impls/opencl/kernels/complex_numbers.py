@@ -26,7 +26,7 @@ from opshim.impls.opencl.runtime.api import Declined, aten, kernel, no_replay
 from opshim.impls.opencl.runtime.memory import check_size
 from opshim.impls.opencl.runtime.programs import read_sources
 from opshim.impls.opencl.runtime.registry import Function
-from opshim.impls.opencl.runtime.replay import replayed
+from opshim.impls.opencl.runtime.replay import Replayed, replayed
 
 DTYPES = (torch.complex64, torch.complex128)
 _functions: dict[Op, Function] = {}
@@ -47,17 +47,20 @@ def extend(table: dict[Op, Function]) -> None:
 def _either(op: Op, real: Function, function: Function) -> Function:
     for_complex = _checked(function)
 
+    def hand_on(declined: Declined, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = [*args, *(v for name, v in kwargs.items() if name not in describe(op).outs)]
+        numbers = any(isinstance(value, complex) for value in inputs)
+        if not numbers and not any(t.is_complex() for t in tensors_in(inputs)):
+            raise declined
+        return for_complex(*args, **kwargs)
+
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
             return real(*args, **kwargs)
-        except Declined:
-            inputs = [*args, *(v for name, v in kwargs.items() if name not in describe(op).outs)]
-            numbers = any(isinstance(value, complex) for value in inputs)
-            if not numbers and not any(t.is_complex() for t in tensors_in(inputs)):
-                raise
-        return for_complex(*args, **kwargs)
+        except Declined as declined:
+            return hand_on(declined, args, kwargs)
 
-    return run
+    return real.or_else(hand_on) if isinstance(real, Replayed) else run
 
 
 def _checked(function: Function) -> Function:

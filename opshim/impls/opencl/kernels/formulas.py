@@ -92,27 +92,14 @@ def define(
                 loose = formula.result != "bool" and (
                     formula.blind or isinstance(formula.floats, str)
                 )
-                kernel(op, adapt=_with_reals if loose else None)(partial(_evaluate, op, formula))
+                # A schedule gives a new float at each step.
+                kernel(op, vary=Real.of if loose else None)(partial(_evaluate, op, formula))
 
 
 def unless(invalid: object, expression: str, wanted: str = "arguments in the op's range") -> str:
     """For a function that chooses an expression: this one, if the call is not to be declined."""
     expect(not invalid, wanted)
     return expression
-
-
-def _with_reals(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Lets one plan serve every value of a float, as a schedule gives a new one at each step."""
-
-    def run(*args: Any, **kwargs: Any) -> Tensor:
-        if float in map(type, args):
-            args = tuple([Real.of(v) if type(v) is float else v for v in args])
-        for name, value in kwargs.items():
-            if type(value) is float:
-                kwargs[name] = Real.of(value)
-        return function(*args, **kwargs)
-
-    return run
 
 
 def _evaluate(op: Op, formula: Formula, /, *args: Any, **kwargs: Any) -> Tensor:

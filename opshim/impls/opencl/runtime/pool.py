@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import itertools
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +47,7 @@ class Block:
         self.serial = next(_serials)
         if pool is not None:
             # Python swallows a Ctrl-C that lands in a finaliser, so this one runs no bytecode.
-            self.__del__ = partial(pool.give, buffer)
+            self.__del__ = MethodType(pool.give, buffer)
 
 
 class Pool:

@@ -9,7 +9,7 @@ from opshim._torch.dispatcher import IMPLICIT, has_kernel
 from opshim._torch.ops import Op, overloads
 from opshim.impls.opencl.runtime.dtypes import c_type
 from opshim.impls.opencl.runtime.memory import check_size
-from opshim.impls.opencl.runtime.replay import replayed
+from opshim.impls.opencl.runtime.replay import Vary, replayed
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -26,7 +26,7 @@ def kernel(
     replay: bool = True,
     checks: bool = True,
     direct: bool = False,
-    adapt: Callable[[Function], Function] | None = None,
+    vary: Vary | None = None,
 ) -> Callable[[F], F]:
     """Registers a function with the signature of these ops. It may raise `Declined`.
 
@@ -34,7 +34,7 @@ def kernel(
     `replay=False` is for a function that keeps plans itself, or whose calls never repeat.
     `checks=False` is for one that looks at its tensors' dtypes and sizes itself.
     `direct=True` goes with `replay=False` if all its work is done in one `replayed` function.
-    `adapt` wraps the replayed function, to change the arguments before a plan is looked up.
+    `vary` turns a float argument into a `Varying`, so that one plan serves all its values.
     """
 
     def register(function: F) -> F:
@@ -49,8 +49,7 @@ def kernel(
         if not (replay or direct):
             chosen = outside_autocast(chosen)  # `replayed` sees to that for the others.
         for op in ops:
-            run = replayed(chosen) if replay else chosen
-            REGISTERED[op] = adapt(run) if adapt else run
+            REGISTERED[op] = replayed(chosen, vary) if replay else chosen
             if replay or direct:
                 DIRECT.add(op)
         return function

@@ -2,34 +2,51 @@
 
 What a kernel function does depends only on its arguments' metadata. So a later call with the same
 metadata needs none of its Python, nor that of the torch ops it called: only new buffers and the
-same launches.
+same launches. A training step is mostly such calls, so every step of their path counts.
 """
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from itertools import count
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opshim._base.bounded import BoundedDict
+from opshim._base.errors import Declined
 from opshim._torch.autocast import outside_autocast
-from opshim.impls.opencl.runtime.context import Direct, Runtime, Space, current, state
+from opshim._torch.raw_tensors import likeness_test
+from opshim.impls.opencl.runtime import context
+from opshim.impls.opencl.runtime.context import Runtime, current, state
+from opshim.impls.opencl.runtime.plan import Plan, Unplannable
 from opshim.impls.opencl.runtime.pool import Block
 from opshim.impls.opencl.runtime.recording import Recording, Varying
+
+__all__ = ["Replayed", "Unplannable", "forget_plans", "replayed"]
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+#: Stands in for a float, so that one plan serves all its values. It may give the float back.
+Vary = Callable[[float], Any]
 
 # For each function. Arguments that never repeat must not make memory grow.
 _MAX_PLANS = 2048
 _MAX_LAUNCHES = 1 << 14
-_SEEN_ONCE = object()
 _ENABLED = os.environ.get("OPSHIM_OPENCL_REPLAY") != "0"
 _PLAIN = frozenset(
     {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_INTS = frozenset({int})
+# From this length on, torch compares a list's layouts with earlier ones faster than they are read.
+_LONG_LIST = 12
+_MOST_LIKENESSES = 12
 _all_plans: list[dict[Any, Any]] = []
-
-
-class Unplannable(Exception):
-    """The call cannot be keyed, or cannot be repeated from its recording."""
+_likenesses: BoundedDict[tuple[Callable[..., bool], ...]] = BoundedDict()
+_block_of_storage = attrgetter("block")
+_default_dtype = torch.get_default_dtype
 
 
 def forget_plans() -> None:
@@ -37,57 +54,105 @@ def forget_plans() -> None:
         plans.clear()
 
 
-def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a kernel function so that calls which repeat an earlier one are replayed."""
-    function = outside_autocast(function)
-    plans: dict[Any, Any] = {}
-    _all_plans.append(plans)
-    launches = 0
-    default_dtype = torch.get_default_dtype
+class Replayed:
+    """A kernel function whose calls are replayed if they repeat an earlier one."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal launches
-        if state.recording is not None:
-            return function(*args, **kwargs)
-        if state.direct is not None:
-            return _run_directly(plans, state.direct, args, kwargs)
-        runtime = current()
-        key: list[Any] = [runtime, default_dtype(), *kwargs]
-        tensors: list[Any] = []
-        blocks: dict[Any, int] = {}
-        values = (*args, *kwargs.values()) if kwargs else args
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        vary: Vary | None = None,
+        otherwise: Callable[[Declined, Args, Kwargs], Any] | None = None,
+    ) -> None:
+        self._given = function
+        self._function = outside_autocast(function)
+        self._vary, self._otherwise = vary, otherwise
+        self._plans: dict[Any, Any] = {}
+        self._seen_once: BoundedDict[None] = BoundedDict()
+        self._launches = 0
+        _all_plans.append(self._plans)
+
+    def or_else(self, otherwise: Callable[[Declined, Args, Kwargs], Any]) -> "Replayed":
+        """One that hands on the calls which the function declines."""
+        return Replayed(self._given, self._vary, otherwise)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(args, kwargs)
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        runtime, found = context._embedded, None
+        if state.recording is None and state.interop is None and runtime is not None:
+            # As `_look_up` does, but the embedded device's blocks need no call to find.
+            key: list[Any] = [runtime, _default_dtype(), *kwargs]
+            tensors: list[Any] = []
+            blocks: dict[Any, int] = {}
+            values = (*args, *kwargs.values()) if kwargs else args
+            try:
+                _describe(values, None, key, tensors, blocks, self._vary)
+            except Unplannable:
+                found = None, False
+            else:
+                plan = self._plans.get(signature := tuple(key))
+                if plan:
+                    return plan.run(runtime, runtime.space, tensors, blocks)
+                found = signature, plan
         try:
-            _describe(values, runtime.space.block_of, key, tensors, blocks)
-        except Unplannable:
-            return function(*args, **kwargs)
-        signature = tuple(key)
-        plan = plans.get(signature)
-        if type(plan) is Plan:
-            return plan.run(runtime, runtime.space, tensors, blocks)
-        if plan is False or not _ENABLED:
-            return function(*args, **kwargs)
-        # Many signatures never come back, so the first call leaves only its hash.
-        if plans.pop(hash(signature), None) is not _SEEN_ONCE:
-            if len(plans) >= _MAX_PLANS:
-                plans.clear()
-            plans[hash(signature)] = _SEEN_ONCE
-            return function(*args, **kwargs)
+            return self._run_slowly(args, kwargs, found)
+        except Declined as declined:
+            if self._otherwise is None:
+                raise
+            return self._otherwise(declined, args, kwargs)
 
+    def _run_slowly(self, args: Args, kwargs: Kwargs, found: tuple[Any, Any] | None) -> Any:
+        """`found` is the call's signature and what is known of it, if they were looked up."""
+        if vary := self._vary:
+            args = tuple([vary(v) if type(v) is float else v for v in args])
+            kwargs = {name: vary(v) if type(v) is float else v for name, v in kwargs.items()}
+        if state.recording is not None:
+            return self._function(*args, **kwargs)
+        runtime = current()
+        if found is None:
+            space = state.direct or runtime.space
+            try:
+                signature, tensors, blocks = _look_up(runtime, space.block_of, args, kwargs)
+            except Unplannable:
+                signature, plan = None, False
+            else:
+                plan = self._plans.get(signature)
+            if state.direct is not None:
+                # A backend's own tensors can only take a plan that their meta tensors recorded.
+                if not plan:
+                    raise Unplannable
+                state.direct.wait()
+            if plan:
+                return plan.run(runtime, space, tensors, blocks)
+        else:
+            signature, plan = found
+        if plan is False or not _ENABLED:
+            return self._function(*args, **kwargs)
+        # Many signatures never come back, so the first call leaves only its hash.
+        if self._seen_once.pop(hash(signature), False) is False:
+            self._seen_once.remember(hash(signature), None)
+            return self._function(*args, **kwargs)
+        return self._record(
+            runtime, runtime.space.block_of if found is None else None, args, kwargs
+        )
+
+    def _record(self, runtime: Runtime, block_of: Any, args: Args, kwargs: Kwargs) -> Any:
+        plans = self._plans
+        signature, tensors, blocks = _look_up(runtime, block_of, args, kwargs)
         state.recording = recording = Recording()
         try:
-            result = function(*args, **kwargs)
+            result = self._function(*args, **kwargs)
         finally:
             state.recording = None
-        launches += len(recording.launches)
-        if launches > _MAX_LAUNCHES:
+        self._launches += len(recording.launches)
+        if self._launches > _MAX_LAUNCHES or len(plans) >= _MAX_PLANS:
             plans.clear()
-            launches = len(recording.launches)
+            self._launches = len(recording.launches)
         plans[signature] = False
-        after: list[Any] = [runtime, default_dtype(), *kwargs]
-        blocks_after: dict[Any, int] = {}
-        _describe(values, runtime.space.block_of, after, [], blocks_after)
+        after, _, blocks_after = _look_up(runtime, block_of, args, kwargs)
         # An `out=` argument that was resized cannot be replayed.
-        if recording.replayable and after == key and blocks_after == blocks:
+        if recording.replayable and after == signature and blocks_after == blocks:
             try:
                 plans[signature] = Plan(runtime, recording, tensors, list(blocks), result)
             except Unplannable:
@@ -96,53 +161,64 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
                 runtime.pool.caches[id(plans)] = plans
         return result
 
-    return call
+
+replayed = Replayed
 
 
-def _run_directly(plans: dict[Any, Any], space: Direct, args: Any, kwargs: Any) -> Any:
-    """Replay on a backend's tensors a plan that was recorded on their meta tensors."""
-    runtime = current()
-    key: list[Any] = [runtime, torch.get_default_dtype(), *kwargs]
+def _look_up(
+    runtime: Runtime, block_of: Any, args: Args, kwargs: Kwargs
+) -> tuple[Any, list[Any], dict[Any, int]]:
+    key: list[Any] = [runtime, _default_dtype(), *kwargs]
     tensors: list[Any] = []
     blocks: dict[Any, int] = {}
-    _describe((*args, *kwargs.values()), space.block_of, key, tensors, blocks)
-    plan = plans.get(tuple(key))
-    if type(plan) is not Plan:
-        raise Unplannable
-    space.wait()
-    return plan.run(runtime, space, tensors, blocks)
+    _describe((*args, *kwargs.values()), block_of, key, tensors, blocks)
+    return tuple(key), tensors, blocks
 
 
 def _describe(
     values: Sequence[Any],
-    block_of: Callable[[Tensor], Block | None],
+    block_of: Callable[[Tensor], Block | None] | None,
     key: list[Any],
     tensors: list[Any],
     blocks: dict[Any, int],
+    vary: Vary | None = None,
 ) -> None:
     """Adds the values' metadata to `key`, and collects their distinct blocks.
 
-    `tensors` receives the device tensors and the `Varying` arguments.
+    `tensors` receives the device tensors and the `Varying` arguments. `block_of` is None for the
+    embedded device.
     """
     for value in values:
         kind = type(value)
         if kind in _PLAIN:
             key.append(value)
-        elif isinstance(value, Tensor):
+        elif kind in _TENSORS or isinstance(value, Tensor):
             if value.is_cpu:
                 if value.dim():
                     raise Unplannable
                 key += (Tensor, value.dtype, repr(value.item()))
                 continue
+            try:
+                block = block_of(value) if block_of else value.untyped_storage().block
+            except AttributeError:
+                block = current().space.block_of(value)
+            first = blocks.setdefault(block, len(tensors))
+            key += (value.shape, value.stride(), value.storage_offset(), value.dtype, first)
             tensors.append(value)
-            slot = blocks.setdefault(block_of(value), len(blocks))
-            key += (value.shape, value.stride(), value.storage_offset(), value.dtype, slot)
-        elif kind is float or kind is bool:
-            # 1, 1.0 and True are equal as keys, and so are 0.0 and -0.0; NaN equals nothing.
-            key += (kind, value if value and value == value else repr(value))
-        elif isinstance(value, (list, tuple)):
+        elif kind is bool:
+            key += (bool, value)  # 1, 1.0 and True are equal as keys.
+        elif kind is float:
+            if vary is not None and (varying := vary(value)) is not value:
+                tensors.append(varying)
+                key += (type(varying), len(varying.data))
+            else:  # So are 0.0 and -0.0, and NaN equals nothing.
+                key += (float, value if value and value == value else repr(value))
+        elif kind is list or isinstance(value, (list, tuple)):
             key += (list, len(value))
-            _describe(value, block_of, key, tensors, blocks)
+            if _INTS.issuperset(map(type, value)):
+                key += value
+            elif block_of or len(value) < _LONG_LIST or not _long_list(value, key, tensors, blocks):
+                _describe(value, block_of, key, tensors, blocks)
         elif isinstance(value, Varying):
             tensors.append(value)
             key += (kind, len(value.data))
@@ -150,120 +226,27 @@ def _describe(
             raise Unplannable
 
 
-class _View(NamedTuple):
-    """A result that lies in a block which the call allocated."""
-
-    slot: int
-    layout: tuple[Any, ...]  # dtype, offset, shape and strides
-
-
-class _Argument(NamedTuple):
-    position: int
-
-
-class Plan:
-    """A recording in which blocks are slots: first the arguments' blocks, then the call's own."""
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        recording: Recording,
-        tensors: list[Any],
-        blocks: list[Block | None],
-        result: Any,
-    ) -> None:
-        self._checks_indices = recording.checks_indices
-        self._constants = constants = recording.constants
-        slots = {block.serial: slot for slot, block in enumerate(blocks) if block is not None}
-        own = [serial for serial in recording.fresh if serial not in constants]
-        slots.update({serial: len(blocks) + i for i, serial in enumerate(own)})
-        self._spare = [None] * len(own)
-
-        kept: dict[int, None] = {}
-        positions = {id(tensor): i for i, tensor in enumerate(tensors)}
-
-        def outline(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return (list if isinstance(value, list) else tuple)(map(outline, value))
-            if not isinstance(value, Tensor):
-                return value
-            if id(value) in positions:
-                return _Argument(positions[id(value)])
-            block = runtime.space.block_of(value)
-            if block is None or block.serial not in own or value.is_conj() or value.is_neg():
-                raise Unplannable
-            kept[block.serial] = None
-            layout = (value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
-            return _View(slots[block.serial], layout)
-
-        self._result = outline(result)
-
-        def allocation(serial: int) -> tuple[int, int, int]:
-            nbytes = recording.fresh[serial]
-            return slots[serial], runtime.pool.size_for(nbytes), nbytes
-
-        # A block is taken just before its first launch, and a temporary freed after its last.
-        first: dict[int, int] = {}
-        last: dict[int, int] = {}
-        for step, launch in enumerate(recording.launches):
-            for _, serial in launch.blocks:
-                if serial not in slots and serial not in constants:
-                    raise Unplannable
-                if serial in recording.fresh and serial not in constants:
-                    first.setdefault(serial, step)
-                    last[serial] = step
-        self._unwritten = [allocation(serial) for serial in kept if serial not in first]
-        self._steps = []
-        for step, launch in enumerate(recording.launches):
-            used = dict.fromkeys(serial for _, serial in launch.blocks)
-            tables = [(i, constants[s].memory) for i, s in launch.blocks if s in constants]
-            # Bytes that are not this call's own arguments were made from its metadata.
-            varying = [
-                (i, positions[id(part.whole or part)], part.start, part.start + len(part.data))
-                for i, part in launch.varying
-                if id(part.whole or part) in positions
-            ]
-            self._steps.append(
-                (
-                    [allocation(s) for s in used if first.get(s) == step],
-                    *launch[:5],
-                    launch.objects + sum(tables, ()),
-                    [(i, slots[s]) for i, s in launch.blocks if s not in constants],
-                    varying,
-                    [slots[s] for s in used if last.get(s) == step and s not in kept],
-                )
-            )
-
-    def run(self, runtime: Runtime, space: Space, tensors: list[Any], given: dict[Any, int]) -> Any:
-        pool = runtime.pool
-        blocks: list[Any] = [*given, *self._spare]
-        for slot, size, nbytes in self._unwritten:
-            blocks[slot] = Block(pool.take(size), nbytes, pool)
-        for taken, kernel, grid, group, at, values, objects, bound, varying, freed in self._steps:
-            for slot, size, nbytes in taken:
-                blocks[slot] = Block(pool.take(size), nbytes, pool)
-            for index, slot in bound:
-                objects += (index, blocks[slot].memory)
-            for index, position, start, end in varying:
-                values += (index, tensors[position].data[start:end])
-            runtime.enqueue(kernel, grid, group, values, objects, at)
-            for slot in freed:
-                blocks[slot] = None
-        if self._checks_indices:
-            runtime.may_have_failed = True
-        return _rebuild(self._result, space, tensors, blocks)
-
-
-def _rebuild(outline: Any, space: Space, tensors: list[Any], blocks: list[Any]) -> Any:
-    kind = type(outline)
-    if kind is _View:
-        slot, layout = outline
-        storage = blocks[slot]
-        if type(storage) is Block:  # results that share a block must share its storage
-            storage = blocks[slot] = space.storage(storage)
-        return space.tensor(storage, *layout)
-    if kind is _Argument:
-        return tensors[outline.position]
-    if kind is tuple or kind is list:
-        return kind([_rebuild(part, space, tensors, blocks) for part in outline])
-    return outline
+def _long_list(
+    values: Sequence[Any], key: list[Any], tensors: list[Any], blocks: dict[Any, int]
+) -> bool:
+    """Describes an optimizer's list with no Python for each tensor. False if it cannot."""
+    if not _TENSORS.issuperset(map(type, values)):
+        return False
+    try:
+        found = [*map(_block_of_storage, map(Tensor.untyped_storage, values))]
+    except (AttributeError, NotImplementedError):  # One of them is not on the device.
+        return False
+    ends = len(values), values[0].shape, values[-1].shape
+    known = _likenesses.get(ends, ())
+    for test in known:
+        if test(*values):
+            break
+    else:
+        test = likeness_test(values)
+        if not test(*values):
+            return False
+        _likenesses.remember(ends, (test, *known[: _MOST_LIKENESSES - 1]))
+    firsts = map(blocks.setdefault, found, count(len(tensors)))
+    key += (test, (*map(Tensor.storage_offset, values), *firsts))
+    tensors += values
+    return True

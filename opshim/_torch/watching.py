@@ -1,0 +1,25 @@
+"""Seeing a device's ops without a dispatch mode, where opshim's own kernels can tell of them."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Kernel = Callable[..., Any]
+
+
+class _Watching(threading.local):
+    #: Runs a kernel's call on this thread, given the op, the kernel, its arguments and keywords.
+    count: Callable[[Any, Kernel, tuple[Any, ...], dict[str, Any]], Any] | None = None
+
+
+watching = _Watching()
+
+
+def counts_itself(kernel: Kernel) -> Kernel:
+    """Marks a kernel that hands its calls to `watching.count`, whenever that is set."""
+    kernel.is_counting = True  # type: ignore[attr-defined]
+    return kernel
+
+
+def is_counting(kernel: Kernel | None) -> bool:
+    return hasattr(kernel, "is_counting")
