@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
 Kernel = Callable[..., Any]
 
 
@@ -23,3 +25,7 @@ def counts_itself(kernel: Kernel) -> Kernel:
 
 def is_counting(kernel: Kernel | None) -> bool:
     return hasattr(kernel, "is_counting")
+
+
+def is_active(mode: object) -> bool:
+    return mode in _get_current_dispatch_mode_stack()

@@ -166,7 +166,7 @@ def open_device(index: int | None = None) -> torch.device:
     format_on_host(DEVICE_TYPE)
     kernels = tensors.kernels() | {op.name(): _native(op, run) for op, run in table().items()}
     for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
-        kernels[op.name()] = replayed(kernels[op.name()])
+        kernels[op.name()] = _native(op, replayed(kernels[op.name()]))
     kernels |= views.kernels() | composed.kernels()
     for name, kernel in kernels.items():
         _kernels.register(name, _KEY, kernel)

@@ -16,6 +16,7 @@ from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
 from opshim._torch.shortcuts import active_modes
+from opshim._torch.watching import watching
 from opshim.backends.faults import loosened, matcher
 from opshim.impls.host import differentiable
 from opshim.routing import speed
@@ -46,6 +47,12 @@ def gap_of(router: Router, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -
 
 def missing(router: Router, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """For an op that the backend has no kernel for."""
+    if watching.count is not None and router.backend.native_route == "opencl":
+        return watching.count(op, lambda *a, **k: _fill(router, op, a, k), args, kwargs)
+    return _fill(router, op, args, kwargs)
+
+
+def _fill(router: Router, op: Op, args: Args, kwargs: Kwargs) -> Any:
     args, gap = with_tensors_for_numbers(op, args), _MISSING
     if router.options.force and (route := router.forced_route(op)):
         gap = Gap("missing", "forced", route)

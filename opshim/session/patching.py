@@ -49,12 +49,13 @@ class _Thread:
         if not any(block.scope.options.trace for block in self.blocks):
             self.tracer = None
             self._tracing.close()
-        elif self.tracer is None:
+            return
+        if self.tracer is None:
             tracer = self.tracer = Tracer(scopes.of_this_thread())
-            tracer.start(beneath)
-            self._tracing.callback(tracer.stop)
-            live.listeners.append(tracer.forget)
-            self._tracing.callback(live.listeners.remove, tracer.forget)
+            self._tracing.callback(tracer.disengage)
+            live.listeners.append(tracer.follow_backends)
+            self._tracing.callback(live.listeners.remove, tracer.follow_backends)
+        self.tracer.engage([block.scope.options for block in self.blocks], beneath)
 
 
 class _Local(threading.local):

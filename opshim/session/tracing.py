@@ -1,6 +1,7 @@
-"""The dispatch mode: it sees each op that the model calls, counts it, and rescues it."""
+"""The tracer: it sees each op that the model calls, counts it, and rescues it."""
 
 import threading
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,21 @@ from torch import Tensor
 
 from opshim._torch.arguments import accelerator_in
 from opshim._torch.dispatcher import IMPLICIT, Kernel, composite_kernel, has_kernel
-from opshim._torch.modes import Mode, count_versions, honour_lazy_bits
+from opshim._torch.modes import Mode, count_versions, graph_task, honour_lazy_bits
 from opshim._torch.ops import Op, direct
 from opshim._torch.schema import describe
+from opshim._torch.watching import is_active, watching
+from opshim.backends import live
+from opshim.backends.live import Backend
 from opshim.routing import Router, guards
 from opshim.routing.call_sites import with_phase
 from opshim.routing.gaps import Args, Kwargs
+from opshim.routing.options import Options
 from opshim.routing.recording import LOCATED_CALLS
 from opshim.routing.rescue import Rescuer
 from opshim.routing.router import TracedCall, traced
-from opshim.session import in_flight, interception
+from opshim.routing.state import state
+from opshim.session import counting, in_flight, interception
 from opshim.session.scopes import Scope, own
 
 
@@ -81,18 +87,59 @@ class _Watch:
 
 
 class Tracer(Mode):
-    """One for each thread that has a traced patch open. It serves the running code's patch."""
+    """One for each thread that has a traced patch open. It serves the running code's patch.
+
+    It is a dispatch mode, unless the OpenCL device's kernels can call `count` instead.
+    """
 
     def __init__(self, scopes: list[Scope]) -> None:
         super().__init__()
         self._scopes = scopes
         self._thread = threading.get_ident()
+        self._kernels = ExitStack()
+        self._options: list[Options] = []
+        self._is_mode = False
+        #: The backend whose kernels report to it.
+        self._counted: Backend | None = None
         self.forget()
+
+    def engage(self, options: list[Options], beneath: bool = False) -> None:
+        """Start, or change to the cheapest way of seeing ops that the open patches now allow."""
+        self._options, backend = options, None
+        if all(map(counting.suffices, options)):
+            backend = next((b for b in live.present() if b.native_route == "opencl"), None)
+        if backend is self._counted and (backend or self._is_mode):
+            return
+        self.disengage()
+        if backend is None:
+            self._is_mode = True
+            self.start(beneath)
+        else:
+            counting.install(self._kernels, backend)
+            self._counted, watching.count = backend, self.count
+
+    def disengage(self) -> None:
+        if self._is_mode:
+            self.stop()
+        self._is_mode, watching.count = False, None
+        self.release()
+
+    def release(self) -> None:
+        super().release()
+        self._counted = None
+        self._kernels.close()
+
+    def follow_backends(self) -> None:
+        """Call this when a backend changes. The OpenCL device may be opened inside a patch."""
+        self.forget()
+        # Elsewhere torch has set this thread's modes aside, and would put the old ones back.
+        if threading.get_ident() == self._thread and is_active(self) and graph_task() == -1:
+            self.engage(self._options)
 
     def forget(self) -> None:
         """Call this when the innermost patch or a backend changes."""
         self._scope = self._scopes[-1] if self._scopes else None
-        self._watches: dict[tuple[int, torch.device], _Watch] = {}
+        self._watches: dict[object, _Watch] = {}
         self._of_scopes = {self._scope: self._watches}
 
     def _follow_caller(self) -> None:
@@ -108,6 +155,19 @@ class Tracer(Mode):
         # Keyed by id, since an op's own hash runs in Python. Torch keeps its ops for good.
         watch = self._watches[id(op), device] = _Watch(op, self._scope.router(backend))
         return watch
+
+    def count(self, op: Op, native: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        """Run a kernel of the OpenCL device. It is traced unless it is a step of another op."""
+        if traced.call is not None or state.serving:
+            return native(*args, **kwargs)
+        if len(self._scopes) > 1:
+            self._follow_caller()
+        watch = self._watches.get(id(op))
+        if watch is None:
+            if self._scope is None or self._counted is None:
+                return native(*args, **kwargs)
+            watch = self._watches[id(op)] = _Watch(op, self._scope.router(self._counted))
+        return watch.trace(native, args, kwargs)
 
     def __torch_dispatch__(
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
