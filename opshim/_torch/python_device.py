@@ -2,10 +2,9 @@
 
 import ctypes
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import repeat, starmap
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -67,24 +66,21 @@ class _Stash:
     def __init__(self) -> None:
         self._slots = (ctypes.c_void_p * 3)()
         #: The addresses of each exception's type, value and traceback. All zero for none.
-        self._taken: dict[bytes, None] = {}
+        self._taken: dict[bytes, Any] = {}
         #: Not empty from torch's look-up of the method until its call.
-        self.busy: list[None] = []
+        self.busy: list[Any] = []
 
     def method_returning(self, value: Any) -> property:
-        def yielding(result: Any, *effects: Iterator[Any]) -> Iterator[Any]:
-            return map(itemgetter(0), zip(repeat(result), *effects, strict=False))
-
+        # Autograd calls it five times for each node, so it has as few links as will do.
         width = ctypes.sizeof(ctypes.c_void_p)
         places = tuple(ctypes.byref(self._slots, i * width) for i in range(3))
-        calls = yielding(value, starmap(self.busy.clear, repeat(())))
-        lookups = yielding(
-            calls.__next__,
-            starmap(ctypes.pythonapi["PyErr_Fetch"], repeat(places)),
-            map(self._taken.setdefault, map(bytes, repeat(self._slots))),
-            map(self.busy.append, repeat(None)),
-        )
-        return property(partial(next, lookups))
+        fetch = ctypes.pythonapi["PyErr_Fetch"]
+        fetch.restype = None
+        fetched = map({None: memoryview(self._slots)}.get, starmap(fetch, repeat(places)))
+        kept = map(self._taken.setdefault, map(memoryview.tobytes, fetched), repeat(value))
+        # Torch takes a bare builtin for its own method, and so for no override.
+        method = partial(self.busy.pop)
+        return property(partial(next, map({None: method}.get, map(self.busy.append, kept))))
 
     def pop(self) -> BaseException | None:
         """The exception that was taken last."""

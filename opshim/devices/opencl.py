@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from opshim.impls.opencl.kernels import composed, table, transfers
 from opshim.impls.opencl.kernels.libraries import newly_defined
 from opshim.impls.opencl.runtime import context, platforms, registry, timing
 from opshim.impls.opencl.runtime.dtypes import C_TYPES
+from opshim.impls.opencl.runtime.memory import block_of
 from opshim.impls.opencl.runtime.pool import Block
 from opshim.impls.opencl.runtime.replay import Replayed, replayed
 
@@ -168,6 +170,7 @@ def open_device(index: int | None = None) -> torch.device:
     for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
         kernels[op.name()] = _native(op, replayed(kernels[op.name()]))
     kernels |= views.kernels() | composed.kernels()
+    kernels["aten::_local_scalar_dense"] = partial(_item, tensors.item)
     for name, kernel in kernels.items():
         _kernels.register(name, _KEY, kernel)
     for op, function in registry.COMPOSITES.items():
@@ -203,6 +206,15 @@ def _install_libraries() -> None:
     for op, run in newly_defined().items():
         table()[op] = run
         _kernels.override(op.name(), _KEY, _native(op, run))
+
+
+def _item(in_general: Kernel, tensor: Tensor) -> Any:
+    """Reads the element's bytes, with no view to make and no layouts to compare."""
+    if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
+        return in_general(tensor)
+    host = torch.empty((), dtype=tensor.dtype, device="cpu")
+    context.current().read(block_of(tensor), int(tensor.storage_offset()) * host.nbytes, host)
+    return host.item()
 
 
 def _native(op: Op, function: Kernel) -> Kernel:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opshim._torch.dispatcher import guard_test
+from opshim._torch.plain_calls import past_dispatcher, plain_apply
 from opshim._torch.shortcuts import may_fuse
 from opshim.impls.opencl.kernels._checks import expect
 from opshim.impls.opencl.kernels._layers import define
@@ -50,6 +51,7 @@ _BACKWARD = define(
     " ScalarType? of_bias) -> (Tensor, Tensor, Tensor)",
     lambda grad, x, weight, *dtypes: _gradients(grad, x, weight, dtypes),
 )
+_forward, _backward = (past_dispatcher(op, "PrivateUse1") for op in (_FORWARD, _BACKWARD))
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Maybe, dtype: torch.dtype) -> bool:
@@ -94,14 +96,17 @@ class Linear(torch.autograd.Function):
         of_x, of_weight, of_bias, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
         ctx.dtypes = x.dtype, weight.dtype, bias.dtype if of_bias else None
-        return _FORWARD(x, weight, bias, dtype)
+        return _forward(x, weight, bias, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
         if torch.is_grad_enabled() or not may_fuse(grad):
             return *_gradients(grad, x, weight, ctx.dtypes), None
-        return *_BACKWARD(grad, x, weight, *ctx.dtypes), None
+        return *_backward(grad, x, weight, *ctx.dtypes), None
+
+
+_apply = plain_apply(Linear)
 
 
 def _fused(x: Tensor, weight: Tensor, bias: Maybe, dtype: torch.dtype) -> Maybe:
@@ -111,8 +116,8 @@ def _fused(x: Tensor, weight: Tensor, bias: Maybe, dtype: torch.dtype) -> Maybe:
     if torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
-        return Linear.apply(x, weight, bias, dtype)
-    return _FORWARD(x, weight, bias, dtype)
+        return _apply(x, weight, bias, dtype)
+    return _forward(x, weight, bias, dtype)
 
 
 def lowered(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Maybe = None) -> Maybe:

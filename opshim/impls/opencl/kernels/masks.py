@@ -9,8 +9,10 @@ from opshim.impls.opencl.kernels._checks import apart, expect, expect_alike
 from opshim.impls.opencl.kernels.scans import SUM, scan
 from opshim.impls.opencl.runtime.api import aten, empty, kernel
 from opshim.impls.opencl.runtime.layout import broadcast_shape
+from opshim.impls.opencl.runtime.replay import replayed
 
 
+@replayed
 def _tallies(mask: Tensor) -> tuple[Tensor, Tensor]:
     """For each element, how many are true up to and including it. Also the total, if any."""
     flat = scan(mask.reshape(-1), 0, SUM, torch.int32, torch.int32)
@@ -24,20 +26,26 @@ def _count(total: Tensor) -> int:
 def _coordinates(x: Tensor, size: int | None, fill: int = 0) -> Tensor:
     mask = x.to(torch.bool)
     tallies, total = _tallies(mask)
-    rows = _count(total) if size is None else size
-    out = empty((rows, x.dim()), torch.int64)
-    if size is not None:
+    if size is None:
+        return _listed(mask, tallies, _count(total), None)
+    return _listed(mask, tallies, size, fill)
+
+
+@replayed
+def _listed(mask: Tensor, tallies: Tensor, rows: int, fill: int | None) -> Tensor:
+    out = empty((rows, mask.dim()), torch.int64)
+    if fill is not None:
         out.fill_(fill)
-    for d in range(x.dim()):
+    for d in range(mask.dim()):
         each(
-            x.shape,
+            mask.shape,
             "if (mask && tally <= rows) out_set((tally - 1) * rank, position);",
             tally=tallies,
             mask=mask,
             out=target(out[:, d]),
-            position=coordinate(d, x.dim()),
+            position=coordinate(d, mask.dim()),
             rows=rows,
-            rank=x.dim(),
+            rank=mask.dim(),
         )
     return out
 
