@@ -43,11 +43,12 @@ class Plan:
     ) -> None:
         if None in blocks:
             raise Unplannable
+        given = len(blocks)  # `outline` is in a cycle, and must not keep the blocks alive.
         self._checks_indices = recording.checks_indices
         self._constants = constants = recording.constants
         slots = {block.serial: slot for slot, block in enumerate(blocks)}
         own = [serial for serial in recording.fresh if serial not in constants]
-        slots.update({serial: len(blocks) + i for i, serial in enumerate(own)})
+        slots.update({serial: given + i for i, serial in enumerate(own)})
         # A run keeps one list: each slot's buffer, then these, from which a launch picks its own.
         self._fixed: list[Any] = [None] * len(own)
 
@@ -65,7 +66,7 @@ class Plan:
             block = runtime.space.block_of(value)
             if block is None or value.is_conj() or value.is_neg():
                 raise Unplannable
-            if slots.get(block.serial, -1) < len(blocks):
+            if slots.get(block.serial, -1) < given:
                 raise Unplannable
             layout = (value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
             make = maker and maker(recording.fresh[block.serial], layout, kept.get(block.serial))
@@ -82,7 +83,7 @@ class Plan:
 
         def fixed(value: Any) -> int:
             if id(value) not in places:
-                places[id(value)] = len(blocks) + len(self._fixed)
+                places[id(value)] = given + len(self._fixed)
                 self._fixed.append(value)
             return places[id(value)]
 
