@@ -43,7 +43,8 @@ class Plan:
     ) -> None:
         if None in blocks:
             raise Unplannable
-        given = len(blocks)  # `outline` is in a cycle, and must not keep the blocks alive.
+        # `outline` is in a cycle, so it must refer to nothing that keeps a block alive.
+        given, fresh = len(blocks), recording.fresh
         self._checks_indices = recording.checks_indices
         self._constants = constants = recording.constants
         slots = {block.serial: slot for slot, block in enumerate(blocks)}
@@ -69,7 +70,7 @@ class Plan:
             if slots.get(block.serial, -1) < given:
                 raise Unplannable
             layout = (value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
-            make = maker and maker(recording.fresh[block.serial], layout, kept.get(block.serial))
+            make = maker and maker(fresh[block.serial], layout, kept.get(block.serial))
             kept.setdefault(block.serial, layout)
             return _View(slots[block.serial], layout, make)
 
