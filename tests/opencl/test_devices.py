@@ -223,10 +223,13 @@ def test_lgamma_at_its_poles_and_ends(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("channels", [9, 70])
-def test_convolution_with_the_tiles_of_tiger_lake(device, launches, channels):
-    tiles = {t: 9 if t[0] == (32 if channels < 32 else 64) else 1 for t in vendors.XE.tiles}
-    with as_on_a_gpu(family=dataclasses.replace(vendors.XE, tiles=tiles), fp64=False, group=256):
-        check(device, F.conv2d, normal(2, 9, 7, 8), normal(channels, 9, 3, 2))
-    sizes = {launch.items for launch in launches.all if launch.name == "contract"}
-    assert (64 if channels < 32 else 256) in sizes
+def test_convolution_with_few_loads_in_flight_as_on_tiger_lake(device, launches):
+    with as_on_a_gpu(family=vendors.XE, fp64=False, group=256):
+        check(device, F.conv2d, normal(2, 9, 7, 8), normal(9, 9, 3, 2), grad=False)
+    assert {launch.items for launch in launches.all if launch.name == "contract"} == {64}
+
+
+@pytest.mark.slow
+def test_a_fold_with_few_elements_in_registers_as_on_battlemage(device):
+    with as_on_a_gpu(family=vendors.XE2, fp64=False):
+        check(device, lambda x, w: F.layer_norm(x, [96], w), normal(21, 96), normal(96))

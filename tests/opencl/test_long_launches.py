@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from opshim.impls.opencl.products import schedules
+from opshim.impls.opencl.products.contraction import Form, Triangle
 from opshim.impls.opencl.runtime import api, vendors
 from tests.opencl.parity import as_on_a_gpu, below, cases, check, normal, special
 
@@ -82,6 +84,14 @@ def test_a_long_loop_takes_several_launches(device, launches, case):
     assert counts[1] > counts[0]
     with weak_gpu(group=4, longest_loop=16):
         check(device, *case)
+
+
+@pytest.mark.parametrize("family", vendors.FAMILIES, ids=repr)
+def test_no_work_group_gets_too_long_a_sum(family):
+    work = Form(64, 576, 1 << 27, 1, torch.float32, Triangle.NONE, True, True)
+    with as_on_a_gpu(family=family, group=256):
+        for tile, splits in schedules.candidates(work, api.limits()):
+            assert tile.m * tile.n * work.k // splits <= family.core_effort
 
 
 def test_the_mode_is_found_without_walking_a_line(device):

@@ -108,6 +108,10 @@ def fold(
     if staged:
         first = _tiling(group, rows, along.points, columns, True, share)
     held = max(_ceil_pow2(steps), 4) if large and not splits and not staged else 0
+    loaded = sum(slot.loaded for slot in bound.scope(along).slots[: len(varying)])
+    fitting = limits().family.held_elements // (max(loaded, 1) * along.width)  # vectors of each
+    held = held if held <= min(_HELD // along.width, fitting) else 0
+    batch = max(min(4 if along.width > 1 else 8, fitting), 1) if large and group > 1 else 1
     text = _source(
         _Variant(
             passes,
@@ -118,8 +122,8 @@ def fold(
             len(kept.sizes),
             len(along.sizes),
             along.width,
-            held if held * along.width <= _HELD else 0,
-            (4 if along.width > 1 else 8) if large and group > 1 else 1,
+            held,
+            batch,
         )
     )
     program = bound.program(text, GROUP=group, SPLITS=splits, STAGED=staged)

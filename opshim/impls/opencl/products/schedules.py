@@ -49,7 +49,13 @@ def candidates(work: Form, limits: Limits) -> Sequence[Schedule]:
 def _by_cost(work: Form, tiles: list[Tile], limits: Limits) -> list[Schedule]:
     most = max(_most_splits(work, 64), 1)
     schedules = [Schedule(tile, splits) for tile in tiles for splits in _SPLITS if splits <= most]
-    return sorted(schedules, key=lambda schedule: cost_of(work, schedule, limits))
+    # A launch can be cut between work-groups, but not within one.
+    brief = [s for s in schedules if _effort(work, s) <= limits.family.core_effort]
+    return sorted(brief or schedules, key=lambda schedule: cost_of(work, schedule, limits))
+
+
+def _effort(work: Form, schedule: Schedule) -> int:
+    return schedule.tile.m * schedule.tile.n * work.k // schedule.splits
 
 
 def _fits(tile: Tile, work: Form, limits: Limits) -> bool:

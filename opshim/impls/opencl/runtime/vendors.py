@@ -27,6 +27,8 @@ class Family:
     #: the most elements of the operands that a work-item of it may fetch ahead.
     convolution_options: str = ""
     convolution_loads: int = 24
+    #: The most elements, of all its operands, that a work-item of a fold has in registers.
+    held_elements: int = 256
 
     #: How many of the driver's compute units share one local memory.
     units_per_core: int = 1
@@ -83,7 +85,7 @@ XE = replace(
 ARC = replace(
     _INTEL, name="Intel Arc", attention_options=_MORE_REGISTERS, convolution_options=_MORE_REGISTERS
 )
-XE2 = replace(ARC, name="Intel Xe2", units_per_core=8)
+XE2 = replace(ARC, name="Intel Xe2", units_per_core=8, held_elements=32)
 OTHER = Family("other", _SMALL_TILES)
 FAMILIES = (NVIDIA, RDNA, GCN, XE, ARC, XE2, OTHER)
 
