@@ -50,8 +50,8 @@ def _json_text(path: StrPath, limit: int) -> str:
     # JSON's first bytes show its form of Unicode, so the words in it need have no say. Latin-1 fits
     # any bytes, and stands for cp1252, which Windows editors call ANSI.
     reading = decode(data, (json.detect_encoding(data).removesuffix("-sig"), "latin_1"), sample=1)
-    text = reading and data.decode(reading.encoding.replace("latin_1", "cp1252"), "replace")
-    if text is None or "\0" in text:
+    codec = None if reading is None else reading.encoding.replace("latin_1", "cp1252")
+    if codec is None or "\0" in (text := data.decode(codec, "replace")):
         raise InputError(f"{path} is not a text file: it is not valid UTF-16, UTF-8 or ANSI")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 

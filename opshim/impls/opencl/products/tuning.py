@@ -15,6 +15,7 @@ import torch
 
 from opshim._base.errors import Declined, InputError
 from opshim._base.files import read_json, write_atomic
+from opshim._base.logs import ignoring
 from opshim.impls.opencl.products.contraction import (
     Contraction,
     Schedule,
@@ -62,7 +63,7 @@ class Choices:
         self._refilled = time.monotonic()
 
     def _load(self) -> dict[str, Any]:
-        with contextlib.suppress(InputError):
+        with ignoring(InputError):
             match read_json(self.path, _MAX_FILE):
                 case {"format": version, "choices": dict(saved)} if version == _FORMAT:
                     return saved
@@ -71,7 +72,7 @@ class Choices:
     def remember(self, key: str, choice: Any) -> None:
         # Another process may have added to the file since it was read.
         self.known = self._load() | self.known | {key: choice}
-        with contextlib.suppress(InputError):
+        with ignoring(InputError):
             write_atomic(self.path, json.dumps({"format": _FORMAT, "choices": self.known}))
 
     def spend(self, seconds: float = 0.0) -> bool:
@@ -153,7 +154,7 @@ def _run_thin(work: Contraction) -> None:
 
 def either(name: str, sizes: Sequence[int], first: Callable[[], T], second: Callable[[], T]) -> T:
     """Runs the faster of two ways to do the same work: the first, unless it is timed and loses."""
-    with contextlib.suppress(Declined):
+    with ignoring(Declined):
         if not may_tune(math.prod(sizes)) or _first_wins(f"{name} {_rough(sizes)}", first, second):
             return first()
     return second()
