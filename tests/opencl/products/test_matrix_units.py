@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from opshim._base.errors import Declined
 from opshim.impls.opencl.kernels import attention_dropout
-from opshim.impls.opencl.products import contraction, matrices, tuning
-from opshim.impls.opencl.products.units import attention, makers, trials
+from opshim.impls.opencl.products import contraction, flash_units, makers, matrices, tuning
+from opshim.impls.opencl.products.units import trials
 from opshim.impls.opencl.runtime import api, vendors
 from tests.opencl.products.checks import assert_near, check, draw
 from tests.opencl.products.instructions import PROBE, modelled
@@ -160,7 +160,7 @@ class TestConvolutions:
 class TestAttention:
     @pytest.fixture(autouse=True)
     def no_portable_kernel(self, monkeypatch):
-        monkeypatch.setattr(attention.Attention, "widened", None)
+        monkeypatch.setattr(flash_units.Attention, "widened", None)
 
     @pytest.mark.parametrize(("queries", "keys"), [(130, 67), (17, 70)])
     @pytest.mark.parametrize("causal", [False, True])
@@ -269,9 +269,9 @@ def test_units_that_do_not_build_leave_the_work_to_the_portable_kernels(
 
     monkeypatch.setattr(trials, "offered", offered)
     monkeypatch.setattr(matrices, "_SAMPLE", (8, 8, 8))
-    monkeypatch.setattr(attention, "_SAMPLE", (1, 1, 8, 8))
+    monkeypatch.setattr(flash_units, "_SAMPLE", (1, 1, 8, 8))
     monkeypatch.setattr("opshim.impls.opencl.products.windows._SAMPLE", (1, 8, 8, 3, 3))
-    for module in (contraction, attention):
+    for module in (contraction, flash_units):
         monkeypatch.setattr(module, "program", program)
     check(device, function, *draw(*shapes, dtype=BFLOAT))
     assert tried

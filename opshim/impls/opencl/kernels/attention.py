@@ -15,9 +15,8 @@ from torch import Tensor
 from opshim._torch.shortcuts import may_fuse
 from opshim.impls.opencl.kernels import attention_dropout
 from opshim.impls.opencl.kernels._checks import expect, expect_floats
-from opshim.impls.opencl.products import flash, tuning
+from opshim.impls.opencl.products import flash, flash_units, tuning
 from opshim.impls.opencl.products.attention import Attention
-from opshim.impls.opencl.products.units import attention as on_units
 from opshim.impls.opencl.runtime.api import aten, composite, kernel
 from opshim.impls.shapes import broadcasts
 
@@ -135,7 +134,7 @@ def _fastest(name: str, call: Attention, run: Callable[[Attention], Tensors]) ->
 @kernel(_FUSED)
 def fused(query: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
     call = _attention(query, *args, **options)
-    found = on_units.forward(call)
+    found = flash_units.forward(call)
     out, logsumexp = found or _fastest("attention", call.widened(), Attention.forward)
     return out.to(query.dtype), logsumexp
 
@@ -147,7 +146,7 @@ def fused_backward(grad: Tensor, *args: Any, **options: Any) -> tuple[Tensor, ..
     expect_floats(query, grad, out)
     expect(grad.shape == out.shape == query.shape, "an output and gradient of the query's shape")
     expect(logsumexp.shape == query.shape[:3], "a logsumexp for each query")
-    if found := on_units.backward(call, grad, out, logsumexp):
+    if found := flash_units.backward(call, grad, out, logsumexp):
         return found
     call = call.widened()
     wide = [x.to(call.query.dtype) for x in (grad, out, logsumexp)]

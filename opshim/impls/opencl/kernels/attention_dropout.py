@@ -10,8 +10,8 @@ from opshim._torch.autocast import outside_autocast
 from opshim._torch.shortcuts import may_fuse
 from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_floats
 from opshim.impls.opencl.kernels._layers import define, differentiable_gradients
+from opshim.impls.opencl.products import flash_units
 from opshim.impls.opencl.products.attention import Attention
-from opshim.impls.opencl.products.units import attention as on_units
 from opshim.impls.opencl.runtime.api import aten, kernel
 
 _INPUTS = (
@@ -66,7 +66,7 @@ _BACKWARD = define(
 @kernel(_FORWARD)
 def forward(query: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
     call = _call(query, *inputs)
-    out, logsumexp = on_units.forward(call) or call.widened().forward()
+    out, logsumexp = flash_units.forward(call) or call.widened().forward()
     return out.to(query.dtype), logsumexp
 
 
@@ -75,7 +75,7 @@ def backward(grad: Tensor, out: Tensor, logsumexp: Tensor, *inputs: Any) -> tupl
     call = _call(*inputs)
     expect(grad.shape == out.shape == call.query.shape, "a gradient of the query's shape")
     expect(logsumexp.shape == out.shape[:3], "a logsumexp for each query")
-    if found := on_units.backward(call, grad, out, logsumexp):
+    if found := flash_units.backward(call, grad, out, logsumexp):
         return found
     call = call.widened()
     gradients = call.backward(*(x.to(call.query.dtype) for x in (grad, out, logsumexp)))

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from opshim.impls.opencl.kernels._checks import accumulator, expect, expect_alike
 from opshim.impls.opencl.products import windows, winograd
+from opshim.impls.opencl.products.makers import CHUNK
 from opshim.impls.opencl.products.units import trials
 from opshim.impls.opencl.products.units.jobs import Job
-from opshim.impls.opencl.products.units.makers import CHUNK
 from opshim.impls.opencl.products.windows import Window
 from opshim.impls.opencl.runtime.api import Declined, aten, kernel, zeros
 from opshim.impls.shapes import per_dim

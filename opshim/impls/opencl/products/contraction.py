@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opshim.impls.opencl.products.units.makers import CHUNK, Units
+from opshim.impls.opencl.products.makers import CHUNK, Units
 from opshim.impls.opencl.runtime.api import Declined, empty, limits, program, scalar
 from opshim.impls.opencl.runtime.memory import check_size
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from opshim.impls.opencl.products import clblast, tuning
 from opshim.impls.opencl.products.contraction import Access, Contraction, Triangle
+from opshim.impls.opencl.products.makers import CHUNK
 from opshim.impls.opencl.products.schedules import THIN_ROWS
 from opshim.impls.opencl.products.units import trials
 from opshim.impls.opencl.products.units.jobs import Job
-from opshim.impls.opencl.products.units.makers import CHUNK
 from opshim.impls.opencl.runtime.api import Declined, aligned, empty, to_device
 
 _log = logging.getLogger(__name__)

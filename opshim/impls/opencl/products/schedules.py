@@ -36,6 +36,8 @@ def candidates(work: Form, limits: Limits) -> Sequence[Schedule]:
     if units := work.units:
         offered = (Tile("units", *sizes) for sizes in units.tiles)
         tiles = [tile for tile in offered if stages_of(tile, units, limits.local_bytes) >= 2]
+        # A narrow tile gains nothing on many rows, and trying it would cost a build.
+        tiles = [tile for tile in tiles if tile.m >= 64 or work.m < 8 * tile.m]
         return _by_cost(work, [tile for tile in tiles if tile.items <= limits.max_group], limits)
     if limits.is_cpu:
         return [Schedule(BLOCKED, _filling(work, BLOCKED, 2 * limits.compute_units, 1024))]

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from opshim.impls.opencl.products import tuning
 from opshim.impls.opencl.products.contraction import Access, Contraction, ceil_div
+from opshim.impls.opencl.products.makers import CHUNK
 from opshim.impls.opencl.products.units import trials
 from opshim.impls.opencl.products.units.jobs import Job
-from opshim.impls.opencl.products.units.makers import CHUNK
 from opshim.impls.opencl.products.units.packing import is_chunked
 from opshim.impls.opencl.runtime.api import Declined, aligned, empty, limits
 

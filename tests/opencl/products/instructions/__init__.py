@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from opshim.impls.opencl.products.units import makers
+from opshim.impls.opencl.products import makers
 
 _HERE = Path(__file__).parent
 PROBE = str(_HERE / "probe.cl")

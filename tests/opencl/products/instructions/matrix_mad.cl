@@ -15,7 +15,8 @@ static float8 matrix_mad(const Team team, const A_TYPE a, const int8 b, const fl
     float result[8];
     vstore8(acc, 0, result);
     UNROLLED(int i = 0; i < 8; i++) UNROLLED(int k = 0; k < 16; k++)
-        result[i] += half_of(team, k / held, i * held + k % held) * half_of(team, team.lane, 16 + k);
+        result[i] +=
+            half_of(team, k / held, i * held + k % held) * half_of(team, team.lane, 16 + k);
     return vload8(0, result);
 }
 

@@ -14,6 +14,8 @@ __kernel void probe(IN(ushort, inputs), OUT(float, out), OUT(float, totals), OUT
         start_copy(&pending, to, inputs, 8 * i, true);
         land_copy(&pending, to);
     }
+    end_copies();
+    await_copies(0);
     barrier(CLK_LOCAL_MEM_FENCE);
 #define CORNER(i) (Slab){chunks + 128 * (i), 4, !(across >> (i) & 1)}, 16, 16
     Left left = load_left(team, CORNER(0));

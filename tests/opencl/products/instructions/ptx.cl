@@ -1,4 +1,4 @@
-// Stands in for units/ptx.cl. From the PTX ISA's "Matrix Fragments for mma.m16n8k16" and "ldmatrix".
+// Stands in for units/ptx.cl, with the PTX ISA's layouts of mma.m16n8k16 and ldmatrix.
 
 static float a_element(const Team team, const int row, const int k) {
     return half_of(team, row % 8 * 4 + k % 8 / 2, k % 2 + row / 8 * 2 + k / 8 * 4);

@@ -6,7 +6,7 @@
 #define as_half8 as_short8
 #define as_half16 as_short16
 
-// Row i of A, or column i of B, which is posted after A. RDNA 3 needs each in both halves of a wave.
+// Row i of A, or column i of B, which is posted after A. RDNA 3 needs it in both halves of a wave.
 static float input_element(const Team team, const int first, const int i, const int k) {
     if (GENERATION == 12) return half_of(team, k / 4 % 2 * 16 + i, first + k / 8 * 4 + k % 4);
     const float lower = half_of(team, i, first + k);

@@ -1,1 +1,1 @@
-"""Products, convolutions and attention of 16-bit floats on a GPU's matrix units."""
+"""What products, convolutions and attention on matrix units share, and their OpenCL sources."""

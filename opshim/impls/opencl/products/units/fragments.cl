@@ -1,4 +1,4 @@
-// The interface between the loops (product.cl, attention.cl) and a maker's matrix instructions.
+// The interface between the loops (product.cl, flash.cl) and a maker's matrix instructions.
 //
 // A team of LANES work-items holds 16 x 16 matrices, called fragments, spread over its registers:
 // Left and Right of 16-bit floats, two to a word, and Sums of floats. A maker's file provides:
@@ -13,7 +13,8 @@
 //
 // It also says who holds what. A lane has parts of ROWS rows of Left and Sums, and shares them
 // with PEERS lanes that lie PEER_DISTANCE apart. OWN_ROW(lane, slot) names those rows. Sum e is in
-// row SUM_SLOT(e) and SUM_COLUMN(lane, e), and word w of Left in LEFT_SLOT(w) and LEFT_STEP(lane, w).
+// the row SUM_SLOT(e) at SUM_COLUMN(lane, e). Word w of Left is in the row LEFT_SLOT(w), at
+// LEFT_STEP(lane, w) and the step after it.
 
 // The tests' model of the instructions has its own team and loops.
 #ifndef MODELLED
@@ -43,7 +44,7 @@ typedef struct {
 } Slab;
 
 // Chunks change places within their line, so that the same chunk of 8 lines lies in 8 different
-// banks, and so do 4 chunks of 2 lines. Padding would do that too, but take a stage's worth of room.
+// banks, and so do 4 chunks of 2 lines. Padding would do that too, but cost a stage of room.
 INLINE uint twist(const uint line, const int width) {
     return ((line & 1) << 2 | (line >> 1 & 3)) & (width - 1);
 }

@@ -16,9 +16,9 @@ from opshim.impls.opencl.products.contraction import (
     files_for,
     prepare,
 )
+from opshim.impls.opencl.products.makers import Units
 from opshim.impls.opencl.products.schedules import candidates
 from opshim.impls.opencl.products.units import trials
-from opshim.impls.opencl.products.units.makers import Units
 from opshim.impls.opencl.products.units.packing import Packer
 from opshim.impls.opencl.runtime.api import Declined, limits
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.products.contraction import ceil_div
-from opshim.impls.opencl.products.units.makers import CHUNK
+from opshim.impls.opencl.products.makers import CHUNK
 from opshim.impls.opencl.runtime.api import Declined, block_of, empty, program
 from opshim.impls.opencl.runtime.memory import MAX_RANK
 from opshim.impls.shapes import merged_dims

@@ -25,7 +25,8 @@ INLINE void ldmatrix_x4(const Team team, uint *d, __local uint4 *line, const boo
 
 INLINE float swap(const Team team, const float v, const int distance) {
     float other;
-    __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(v), "r"(distance));
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;"
+                     : "=f"(other) : "f"(v), "r"(distance));
     return other;
 }
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from opshim.impls.opencl.products import tuning
-from opshim.impls.opencl.products.units.makers import DTYPES, Units, units_of
+from opshim.impls.opencl.products.makers import DTYPES, Units, units_of
 from opshim.impls.opencl.runtime import timing
 from opshim.impls.opencl.runtime.api import (
     Declined,

@@ -37,7 +37,8 @@ typedef struct {
 
 #define START(strides) (matrix / s.heads * s.strides.sample + matrix % s.heads * s.strides.head)
 #define ROWS_OF(x, count) (Rows){(__global ushort *)x + START(x), s.x.row, count, s.features}
-#define WORD(rows, row, feature) (*(__global uint *)(rows.data + (uint)((row) * rows.stride + feature)))
+#define WORD(rows, row, feature) \
+    (*(__global uint *)(rows.data + (uint)((row) * rows.stride + feature)))
 
 INLINE void load_owned(const Team team, Left *to, const Rows rows, const int own) {
     EACH_DEPTH UNROLLED(int w = 0; w < LEFT_WORDS; w++) {

@@ -1,4 +1,4 @@
-"""Attention of 16-bit floats on matrix units (attention.cl)."""
+"""Attention of 16-bit floats on matrix units (units/flash.cl)."""
 
 import enum
 import logging
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from opshim.impls.opencl.products.attention import Attention
 from opshim.impls.opencl.products.contraction import ceil_div
+from opshim.impls.opencl.products.makers import CHUNK, Units
 from opshim.impls.opencl.products.matrices import strides_of
 from opshim.impls.opencl.products.units import trials
-from opshim.impls.opencl.products.units.makers import CHUNK, Units
 from opshim.impls.opencl.products.units.packing import Packer, is_chunked
 from opshim.impls.opencl.runtime.api import Declined, empty, empty_like, program, to_device
 
@@ -88,7 +88,7 @@ class Fused:
         sizes = (heads, queries, keys, features, call.causal, wide, strides[0][3])
         shape = _SHAPE.pack(*sizes, *(stride for each in strides for stride in each[:3]))
         shares = ceil_div(keys if step is Pass.OF_KEYS else queries, 16 * teams)
-        program(*self.units.sources("attention.cl"), **self.defines(step)).launch(
+        program(*self.units.sources("flash.cl"), **self.defines(step)).launch(
             "attend",
             samples * heads * shares,
             teams * self.units.lanes,
@@ -133,7 +133,7 @@ def _admitted(call: Attention, backward: bool) -> Fused | None:
         return None
     fused = Fused(call, units, min(size for size in units.walks if size >= features))
     defines = fused.defines(Pass.OF_KEYS if backward else Pass.FORWARD)
-    gain = trials.gain(units.sources("attention.cl"), defines, lambda: _trial(fused, backward))
+    gain = trials.gain(units.sources("flash.cl"), defines, lambda: _trial(fused, backward))
     return fused if gain > 1 else None
 
 
