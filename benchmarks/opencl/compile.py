@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
-from benchmarks.opencl import capture, compilers
+from benchmarks.opencl import capture, compilers, units
 from benchmarks.opencl.compilers import CompileError, Usage
 from opshim._base.files import write_atomic
 from opshim.impls.opencl.runtime import vendors
@@ -30,11 +30,12 @@ _ANY = {"is_cpu": False, "group": 256, "max_group": 256, "local_bytes": 64 << 10
 _AMD = _ANY | {"fp64": True, "argument_bytes": 1024}
 _INTEL = _ANY | {"fp64": False, "argument_bytes": 2048}
 TARGETS: dict[str, dict[str, Any]] = {
-    # RX 580, Radeon VII, RX 6800 XT and RX 7900 XTX
+    # RX 580, Radeon VII, RX 6800 XT, RX 7900 XTX and RX 9070 XT
     "gfx803": _AMD | {"family": vendors.GCN, "compute_units": 36, "local_bytes": 32 << 10},
     "gfx906": _AMD | {"family": vendors.GCN, "compute_units": 60},
     "gfx1030": _AMD | {"family": vendors.RDNA, "compute_units": 36},
     "gfx1100": _AMD | {"family": vendors.RDNA, "compute_units": 48},
+    "gfx1201": _AMD | {"family": vendors.RDNA, "compute_units": 32},
     # Tiger Lake's Iris Xe, Arc A770 and Battlemage B580
     "tgllp": _INTEL | {"family": vendors.XE, "compute_units": 6},
     "dg2": _INTEL | {"family": vendors.ARC, "compute_units": 32},
@@ -53,6 +54,8 @@ def label(source: str) -> str:
     macros = dict(re.findall(r"(?m)^#define (\w+) (\S+)$", source.partition("#line 1")[0]))
     if "FEATURE_BLOCKS" in macros:
         return f"attention {64 * int(macros['FEATURE_BLOCKS'])}"
+    if "WALKED" in macros:
+        return f"attention {macros['FEATURES']}, pass {macros['PASS']}"
     if "BM" not in macros:
         return ""
     kind = "convolution" if "RANK" in macros else "product"
@@ -105,8 +108,13 @@ def tabulate(target: str, args: argparse.Namespace) -> Total:
     command = args.clang if target.startswith("gfx") else args.ocloc
     version = "" if args.list else compilers.output_of([*command, "--version"])
     launched: dict[str, set[str]] = {}
+    device = TARGETS[target] | _MEMORY
     for name in args.workloads:
-        for launch in capture.of_workload(name, args.cache, **TARGETS[target], **_MEMORY):
+        if name == units.NAME:
+            launches = units.launches(args.cache, name=target, **device)
+        else:
+            launches = capture.of_workload(name, args.cache, **device)
+        for launch in launches:
             launched.setdefault(launch.file, set()).add(launch.kernel)
     total = Total()
     for file, kernels in launched.items():
@@ -142,7 +150,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--targets", nargs="+", choices=TARGETS, default=TARGETS)
-    add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    names = (*workloads.NAMES, units.NAME)
+    add("--workloads", nargs="+", choices=names, default=names)
     add("--match", type=re.compile, default="", metavar="REGEX", help="on `program kernel`")
     add("--list", action="store_true", help="name the programs, and build none")
     add("--clang", type=shlex.split, default="clang", metavar="COMMAND")

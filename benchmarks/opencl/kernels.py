@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -78,6 +79,36 @@ def _cases(device: torch.device, small: bool) -> Iterator[Case]:
     yield f"causal attention {size}", "", lambda: attend(*heads, is_causal=True)
     if device.type == "opencl":
         yield from _clblast(f"mm {width}³", a, b)
+    yield from _in_bfloat16(lambda *shape: random(*shape).bfloat16(), scale)
+
+
+def _in_bfloat16(random: Callable[..., Tensor], scale: int) -> Iterator[Case]:
+    """The square product, and layers of ViT-B, a U-Net and ResNet-50, which matrix units serve."""
+    width = 4096 // scale
+    a, b = random(width, width), random(width, width)
+    yield f"bfloat16 mm {width}³", "bfloat16 product", lambda: a @ b
+    yield f"bfloat16 mm {width}³, b transposed", "bfloat16 product", lambda: a @ b.T
+    rows = 6304 // scale
+    x, weight, grad = random(rows, 768), random(3072, 768), random(rows, 3072)
+    yield f"bfloat16 linear {rows}×768→3072", "bfloat16", lambda: x @ weight.T
+    yield "bfloat16 linear, backward", "bfloat16", lambda: (grad @ weight, grad.T @ x)
+
+    for taps, inputs, outputs, side in ((3, 128, 128, 64), (1, 64, 256, 56)):
+        image = random(64 // scale, inputs, side // scale, side // scale)
+        geometry = ([1, 1], [taps // 2] * 2, [1, 1], False, [0, 0], 1)
+        forward = (image, random(outputs, inputs, taps, taps), None, *geometry)
+        backward = (random(len(image), outputs, *image.shape[2:]), *forward, [True, True, False])
+        name, size = f"bfloat16 conv {taps}×{taps}", "×".join(map(str, image.shape))
+        yield f"{name}, {size}→{outputs}", "bfloat16", partial(aten.convolution, *forward)
+        yield f"{name}, backward", "bfloat16", lambda x=backward: aten.convolution_backward(*x)[:2]
+
+    *heads, seed = (random(32 // scale, 12, 512 // scale, 64) for _ in range(4))
+    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+    name, size = "bfloat16 causal attention", "×".join(map(str, seed.shape))
+    yield f"{name} {size}", "bfloat16", partial(attend, *heads)
+    leaves = [x.detach().requires_grad_() for x in heads]
+    gradients = partial(torch.autograd.grad, attend(*leaves), leaves, seed, retain_graph=True)
+    yield f"{name}, backward", "bfloat16", gradients
 
 
 def _clblast(name: str, a: Tensor, b: Tensor) -> Iterator[Case]:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 # The most that the ratio to CUDA eager should be.
 TARGETS = {"policy": 3, "resnet18": 1.8, "gpt": 1.5, "lstm": 3, "unet": 2}
-TARGETS |= {"memory": 1.15, "product": 1.3}
+TARGETS |= {"memory": 1.15, "product": 1.3, "bfloat16 product": 2.5}
 _TOLERANCE = 1e-4
+_BFLOAT16_TOLERANCE = 1e-2  # both sides round, each by up to 4e-3
 # Rounding flips some ReLUs and maxima, so gradients may stray as the baseline's own do.
 _TIMES_BASELINE = 10
 _LOSS_TOLERANCE = 2e-3
@@ -52,7 +53,7 @@ def compare_kernel(ours: Figures, theirs: Figures) -> Figures:
         "target": TARGETS.get(ours["kind"]),
         "ours": _plain(ours) | {"error": wrong},
         "baseline": _plain(theirs),
-        "correct": wrong <= _TOLERANCE,
+        "correct": wrong <= (_BFLOAT16_TOLERANCE if "bfloat16" in ours["kind"] else _TOLERANCE),
     }
 
 
