@@ -28,14 +28,17 @@ _GPU_BYTES_EACH = 5 << 30  # about what a model needs in float32
 class Workers:
     """A process for each model. One that fails is noted and left out from then on."""
 
-    def __init__(self, names: list[str], failures: list[str]) -> None:
+    def __init__(self, names: list[str], failures: list[str], caches: Path | None = None) -> None:
+        """With `caches`, each keeps what it builds in a folder of its own there."""
+        self._caches = {name: caches and str(caches / name) for name in names}
         self._pools = {name: ProcessPoolExecutor(1, worker.context()) for name in names}
         self._failures = failures
 
     def call(self, at_once: int, method: str, *args: Any, only: str = "") -> dict[str, Any]:
         def one(name: str) -> Any:
             try:
-                return self._pools[name].submit(case.call, name, method, *args).result()
+                cache = self._caches[name]
+                return self._pools[name].submit(case.call, name, cache, method, *args).result()
             except Exception as error:
                 traceback.print_exc()
                 self._failures.append(f"FAILED: {name}, in {method or 'making'}: {error!r:.200}")
@@ -47,33 +50,53 @@ class Workers:
         print(f"{method or 'making'} {only}: {time.monotonic() - start:.0f} s", file=sys.stderr)
         return {name: found[name] for name in names if name in self._pools}
 
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown()
+
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_NAMES, default=list(_NAMES))
     parser.add_argument("--no-cold", action="store_true", help="time no first step")
+    parser.add_argument("--compile", action="store_true", help="time compiled steps too")
     parser.add_argument("-o", "--output", type=Path, help="save the figures as JSON")
     options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        figures = _measure(options, Path(folder))
+    sys.stdout.reconfigure(errors="replace")  # an old Windows console lacks some of the signs
+    print(tables.markdown(figures))
+    return bool(figures["failures"])
+
+
+def _measure(options: argparse.Namespace, caches: Path) -> dict[str, Any]:
     room = 1  # Without CUDA the baseline is the CPU.
     if torch.cuda.is_available():
         room = torch.cuda.get_device_properties(0).total_memory // _GPU_BYTES_EACH
     failures: list[str] = []
-    models = Workers(options.only, failures)
-    cold, warm = (Workers([] if options.no_cold else ["bert"], failures) for _ in range(2))
-    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor() as beside:
-        # The cold step is mostly the driver's compiler on one core, so it need not run alone.
-        started = [
-            beside.submit(cold.call, 1, "first_step", cache),
-            beside.submit(warm.call, 1, ""),
-        ]
+    first, compiled_cold = ([], False) if options.no_cold else (["bert"], options.compile)
+    models = Workers(options.only, failures, caches / "models" if compiled_cold else None)
+    cold, warm = (Workers(first, failures, caches / "eager") for _ in range(2))
+    rivals = [name for name in options.only if name in makers.LIBRARIES and compiled_cold]
+    inductor = Workers(rivals, [], caches / "inductor")
+    with ThreadPoolExecutor() as beside:
+        # A cold step is mostly the driver's compiler on one core, so it need not run alone.
+        started = [beside.submit(cold.call, 1, "first_step"), beside.submit(warm.call, 1, "")]
         models.call(len(_NAMES), "")
         columns = {"baseline_errors": models.call(room // 2, "check", False)}
         first_steps = [step for each in started for step in each.result().values() if step]
-        first_steps += warm.call(1, "first_step", cache).values()
-    columns["baseline"] = models.call(1, "time")
-    columns["errors"] = models.call(room, "check", True)
+        first_steps += warm.call(1, "first_step").values()
+        columns["baseline"] = models.call(1, "time")
+        theirs = beside.submit(inductor.call, room, "first_compiled_step", False)
+        if options.compile:
+            ours = models.call(room, "first_compiled_step", True)
+            columns |= {"first_compiled_step": ours} if compiled_cold else {}
+            columns["compiled_errors"] = models.call(room, "check_compiled")
+        columns["errors"] = models.call(room, "check", True)
     figures = {"torch": torch.__version__, "models": {}, "first_step": first_steps}
-    figures["failures"] = failures
+    figures |= {"inductor": theirs.result(), "failures": failures}
+    for each in (cold, warm, inductor):
+        each.close()
     for name in columns["errors"]:
         for ours in models.call(1, "time", only=name).values():
             row = figures["models"][name] = {key: each[name] for key, each in columns.items()}
@@ -81,9 +104,8 @@ def main() -> int:
             failures += tables.failures({name: row})
         if options.output:  # after each model, so that a run which is cut short leaves something
             write_atomic(options.output, json.dumps(figures))
-    sys.stdout.reconfigure(errors="replace")  # an old Windows console lacks some of the signs
-    print(tables.markdown(figures))
-    return bool(failures)
+    models.close()
+    return figures
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import copy
 import gc
 import os
 import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -27,8 +27,53 @@ _FLOORS = {"float32": 1e-6, "bfloat16": 1e-2}
 _UNTIL_REPLAY = 3
 
 
+class Step:
+    """The loss, its backward pass, clipping and AdamW. `decode` only samples tokens."""
+
+    def __init__(self, model: Any, batch: list[Tensor], loss_of: Callable[..., Tensor]) -> None:
+        self.model, self.batch, self.loss_of = model, batch, loss_of
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self._optimizer = torch.optim.AdamW(self.parameters, 1e-5)
+        self.is_compiled = False
+
+    def __call__(self, precision: str) -> None:
+        with _autocast(self.batch[0].device, precision):
+            loss = self.loss_of(self.model, *self.batch)
+        if self.model.training:
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.parameters, 1.0)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+
+    @contextmanager
+    def compiled(self) -> Iterator[None]:
+        """With `model.compile()`, which `generate` heeds too. Dynamo keeps what it has compiled."""
+        self.model.compile()
+        self.is_compiled = True
+        try:
+            yield
+        finally:
+            del self.model._compiled_call_impl
+
+    def values(self, precision: str) -> list[Tensor]:
+        """The gradients, or the logits of `decode`, from one seed and so with dropout on."""
+        torch.manual_seed(0)
+        with _autocast(self.batch[0].device, precision):
+            run = self.loss_of if self.model.training else _generated_logits
+            found = run(self.model, *self.batch)
+        values = torch.autograd.grad(found, self.parameters) if self.model.training else found
+        return [value.float().cpu() for value in values]
+
+
+def _autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
+
+
 class Case:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, cache: str | None = None) -> None:
+        if cache:
+            names = (*worker.CACHES, "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+            os.environ.update({each: os.path.join(cache, each) for each in names})
         torch.set_num_threads(2)
         torch.manual_seed(0)
         self.name = name
@@ -41,19 +86,43 @@ class Case:
         self.precisions = ("float32", "bfloat16")[: 1 + (name in makers.LIBRARIES)]
         self.device, self.device_name = worker.baseline()
         self.exact: list[Tensor] = []
+        self.step: Any = None
 
-    def open_opencl(self, cache: str | None = None) -> None:
+    def open_opencl(self) -> None:
         import opshim
 
-        if cache:
-            os.environ.update({name: os.path.join(cache, name) for name in worker.CACHES})
         self.device = opshim.device("opencl")
         self.device_name = f"OpenCL on {torch.opencl.get_device_name()}"
 
-    def first_step(self, cache: str) -> float:
-        self.open_opencl(cache)
+    def first_step(self) -> float:
+        self.open_opencl()
         with self._patched():
             return timed(partial(self._step(), "float32"), self.device).seconds
+
+    def first_compiled_step(self, on_opencl: bool) -> float | None:
+        """On the baseline's device, that is Inductor's."""
+        if self.name not in makers.LIBRARIES:
+            return None
+        if on_opencl:
+            self.open_opencl()
+        with self._patched():
+            step = self.step = self._step()
+            with step.compiled():
+                return timed(partial(step, "float32"), self.device).seconds
+
+    def check_compiled(self) -> Figures:
+        """Each precision's error against the eager step's. It also warms the steps up."""
+        errors, step = {}, self.step
+        for precision in self.precisions if step is not None and step.is_compiled else ():
+            with self._patched():
+                with step.compiled():
+                    timed(partial(step, precision), self.device, _UNTIL_REPLAY)
+                    values = step.values(precision)
+                errors[precision] = results.error(
+                    values, step.values(precision), _FLOORS[precision]
+                )
+                self._memory("empty_cache")
+        return errors
 
     def check(self, on_opencl: bool) -> Figures:
         """Each precision's error against the baseline's float64. It also warms the steps up."""
@@ -67,7 +136,7 @@ class Case:
                 errors[precision] = results.error(values, self.exact, _FLOORS[precision])
             gc.collect()
             self._memory("empty_cache")
-            self.step = self._step()
+            self.step = self.step or self._step()
             for precision in self.precisions:
                 timed(partial(self.step, precision), self.device, 2)
                 self._memory("empty_cache")
@@ -85,7 +154,13 @@ class Case:
             if session is not None and precision == "float32":
                 with self._patched(trace=True):
                     figures["traced"] = self._measure(step)
-        del step, self.step
+            if getattr(self.step, "is_compiled", False):
+                with self._patched() as session, self.step.compiled():
+                    run = figures[f"compiled {precision}"] = self._measure(step)
+                    run["profile"] = profile(step, self.device)
+                    run["gaps"] = [(r.op, r.route) for r in session.report.gaps]
+        step = self.step = None
+        gc.collect()
         self._memory("empty_cache")
         return figures
 
@@ -117,34 +192,17 @@ class Case:
 
         return opshim.patch(report=False, trace=trace)
 
-    def _autocast(self, precision: str) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=precision == "bfloat16")
-
     def _moved(self, dtype: torch.dtype = torch.float32) -> tuple[Any, list[Tensor]]:
         batch = [x.to(dtype) if x.is_floating_point() else x for x in self.batch]
         model = copy.deepcopy(self.model).to(self.device)
         model = model.double() if dtype is torch.float64 else model
         return model, [x.to(self.device) for x in batch]
 
-    def _step(self) -> Callable[[str], object]:
-        """The loss, its backward pass, clipping and AdamW. `decode` only samples tokens."""
+    def _step(self) -> Any:
         if self.name in workloads.NAMES:
             own = workloads.make_step(self.name, self.device, False)
             return lambda precision: own()
-        model, batch = self._moved()
-        parameters = [p for p in model.parameters() if p.requires_grad]
-        optimizer = torch.optim.AdamW(parameters, 1e-5)
-
-        def step(precision: str) -> None:
-            with self._autocast(precision):
-                loss = self.loss_of(model, *batch)
-            if model.training:
-                loss.backward()
-                nn.utils.clip_grad_norm_(parameters, 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-
-        return step
+        return Step(*self._moved(), self.loss_of)
 
     def _values(self, precision: str, repeats: int) -> list[Tensor]:
         """The gradients, or the logits of `decode`, with nothing left to a device's generator."""
@@ -154,7 +212,7 @@ class Case:
                 module.p = 0.0
         parameters = [p for p in model.parameters() if p.requires_grad]
         for _ in range(repeats):
-            with self._autocast(precision), mock.patch("torch.randperm", torch.arange):
+            with _autocast(self.device, precision), mock.patch("torch.randperm", torch.arange):
                 found = self.loss_of(model, *batch) if model.training else _logits(model, *batch)
             values = torch.autograd.grad(found, parameters) if model.training else [found]
         return [value.float().cpu() for value in values]
@@ -166,11 +224,18 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
     return model(ids[:, -1:], past_key_values=model(ids[:, :-1]).past_key_values).logits
 
 
+def _generated_logits(model: Any, ids: Tensor) -> list[Tensor]:
+    """Those of a few steps of `generate`, with the tokens fixed so that no rounding changes one."""
+    options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    fixed = {"prefix_allowed_tokens_fn": lambda *_: [7], "max_new_tokens": 4}
+    return list(model.generate(ids, **options, **fixed).logits)
+
+
 _case: list[Case] = []
 
 
-def call(name: str, method: str, *args: Any) -> Any:
+def call(name: str, cache: str | None, method: str, *args: Any) -> Any:
     """Call a method of this process's one case."""
     if not _case:
-        _case.append(Case(name))
+        _case.append(Case(name, cache))
     return getattr(_case[0], method)(*args) if method else None

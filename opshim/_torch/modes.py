@@ -12,6 +12,8 @@ from torch._C import DispatchKey
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from opshim._torch import dynamo
+
 without_modes = _disable_current_modes
 without_torch_function = torch._C.DisableTorchFunction
 #: The id of the backward pass that this thread is in, or -1.
@@ -84,6 +86,11 @@ class Mode(TorchDispatchMode):
                 vars(_python_dispatch).update(Mode._flags)
                 if tell_dynamo := getattr(_python_dispatch, _DYNAMOS_FLAG_SETTER, None):
                     tell_dynamo(Mode._flags.get(_DYNAMOS_FLAG, False))
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Else Dynamo compiles nothing. Old releases lack the seams that keep it off a backend.
+        return dynamo.SUPPORTED
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

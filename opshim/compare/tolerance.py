@@ -101,9 +101,11 @@ def is_slight(actual: Tensor, expected: Tensor) -> bool:
     return not outliers(actual, expected, Tolerance(torch.float64), slack).any()
 
 
-def describe_outliers(actual: Tensor, expected: Tensor, bad: Tensor) -> str:
+def describe_outliers(
+    actual: Tensor, expected: Tensor, bad: Tensor, reference: str = "the CPU's"
+) -> str:
     """The size of the error, without any of the values themselves."""
-    count = f"{int(bad.sum())} of {bad.numel()} values differ from the CPU's"
+    count = f"{int(bad.sum())} of {bad.numel()} values differ from {reference}"
     if not is_inexact(expected):
         return count
     actual, expected = widened(actual)[bad], widened(expected)[bad]

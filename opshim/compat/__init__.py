@@ -8,6 +8,7 @@ from opshim._torch.dispatcher import private_device_type
 from opshim.compat import (
     accelerator,
     checkpoints,
+    compiling,
     dense_paths,
     device_module,
     eager_fallbacks,
@@ -50,6 +51,7 @@ def install(stack: ExitStack, router: Router) -> None:
         mixed_precision.install(stack, offloader)
         tensor_methods.install(stack, backend)
         eager_fallbacks.install(stack, backend)
+        compiling.serve(stack, router)
         hub_kernels.install(stack, backend.device_type)
         safetensors_files.install(stack, backend.device_type)
         flex_attention.run_unfused(stack, backend.device_type)

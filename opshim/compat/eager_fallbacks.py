@@ -1,6 +1,5 @@
-"""`torch.compile` and `inference_mode`, in their plainer forms where a backend lacks them."""
+"""`inference_mode` as `no_grad`, where a backend lacks it."""
 
-import warnings
 from contextlib import ExitStack
 from functools import cache
 
@@ -18,13 +17,4 @@ def install(stack: ExitStack, backend: Backend) -> None:
         with without_modes():
             return usable and not eager.can_view_in_inference_mode(backend.device)
 
-    @cache
-    def warn() -> None:
-        warnings.warn(
-            f"torch.compile cannot compile for {backend.name}, so under opshim.patch() compiled "
-            "code runs eagerly. The results are the same.",
-            stacklevel=4,
-        )
-
     eager.weaken_inference_mode(stack, inference_mode_is_broken)
-    eager.run_compiled_code_eagerly(stack, warn)

@@ -11,7 +11,7 @@ from torch import Tensor
 from opshim._base.errors import Declined, DeviceError, InputError
 from opshim._base.package import __version__
 from opshim._base.patches import PERMANENT
-from opshim._torch import profiler
+from opshim._torch import dynamo, profiler
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.ops import Op, watch_new_ops
 from opshim._torch.printing import format_on_host
@@ -176,6 +176,8 @@ def open_device(index: int | None = None) -> torch.device:
     for op, function in registry.COMPOSITES.items():
         for key in (_KEY, f"Autograd{_KEY}"):
             _kernels.register(op.name(), key, function)
+    dynamo.skip_own_frames(PERMANENT)
+    dynamo.name_backend(PERMANENT, "opshim", "opshim.compiler:backend")
     _install_libraries()
     PERMANENT.enter_context(watch_new_ops(lambda op: _install_libraries()))
     live.announce(

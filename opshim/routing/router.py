@@ -138,6 +138,7 @@ class Router:
     ) -> None:
         """Add to a row of the report. A name in place of the op counts what no mode is tracing."""
         row = op
+        state.gaps += 1
         if gap.route and gap.status == "missing" and not isinstance(op, str):
             row = self.backend.kernel_of(op)  # As it would be without `force=`.
         tally = self.recorder.add(row, gap, route, seconds, copied, calls)

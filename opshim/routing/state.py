@@ -30,6 +30,8 @@ class _State(threading.local):
     trial: Trial | None = None
     #: Bytes of `transfer.meter` that some row already holds.
     reported_bytes = 0
+    #: How many calls of gaps have been recorded.
+    gaps = 0
 
 
 state = _State()

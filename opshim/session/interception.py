@@ -14,7 +14,7 @@ from opshim._torch.imports import watch_imports
 from opshim._torch.ops import Op, lookup, overloads, watch_new_ops
 from opshim.backends import live
 from opshim.backends.registry import packages
-from opshim.compat import collectives
+from opshim.compat import collectives, compiling
 from opshim.impls import custom
 from opshim.routing import Gap, Router, call_sites, fallbacks, guards
 from opshim.routing.rescue import mixes_devices
@@ -174,4 +174,5 @@ def _start_watching() -> ExitStack:
     signals.guard_handlers(stack)
     call_sites.follow_optimizers(stack)
     mode_faults.correct(stack)
+    compiling.install(stack, lambda: any(each.options.trace for each in scopes.of_all_threads))
     return stack

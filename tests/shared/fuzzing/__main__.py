@@ -23,7 +23,7 @@ def _parser():
     add("--seed", type=int, default=0, help="the first program's")
     add("--programs", type=int, default=100, metavar="N")
     add("--seconds", type=float, default=float("inf"), help="start no program after this long")
-    add("--modes", nargs="+", choices=MODES, default=MODES)
+    add("--modes", nargs="+", choices=(*MODES, "compiled"), default=MODES)
     add("--without", nargs="+", default=(), metavar="WORD", help="leave out statements with these")
     add("--no-shrink", action="store_true", help="print failing programs whole")
     add("--script", action="store_true", help="print failing programs as scripts that run")

@@ -58,10 +58,12 @@ class Program:
         )
 
 
-def define(source):
+def define(source, compiled=False):
     namespace = dict(MODULES)
     exec(compile(source, "<program>", "exec"), namespace)
-    return namespace["program"]
+    program = namespace["program"]
+    # Static, so that each `k` has a graph of its own, and a repeated one is replayed.
+    return torch.compile(program, backend="opshim", dynamic=False) if compiled else program
 
 
 def is_exact(name, tensor):

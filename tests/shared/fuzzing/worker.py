@@ -26,14 +26,14 @@ def main(mode, how, name):
         assert torch.ones(1, device=device).device.type != "cpu"
     else:
         device = opshim.emulate(name) if how == "--emulate" else opshim.device(name)
-    patched = mode in ("traced", "untraced")
-    block = opshim.patch(trace=mode == "traced", report=False) if patched else None
+    patched = mode in ("traced", "untraced", "compiled")
+    block = opshim.patch(trace=mode != "untraced", report=False) if patched else None
     with block or contextlib.nullcontext() as session:
         print(json.dumps({"ready": True}), flush=True)
         before = Counter()
         for line in sys.stdin:
             source, calls = json.loads(line)
-            seen = programs.observe(programs.define(source), device, calls)
+            seen = programs.observe(programs.define(source, mode == "compiled"), device, calls)
             after = _round_trips(session)
             print(json.dumps({"seen": seen, "round_trips": list(after - before)}), flush=True)
             before = after

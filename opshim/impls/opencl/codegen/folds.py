@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from opshim.impls.opencl.codegen import statements as code
-from opshim.impls.opencl.codegen.operands import Argument, Bound, Space, is_large
+from opshim.impls.opencl.codegen.operands import Argument, Bound, Space, fusable, is_large
 from opshim.impls.opencl.runtime.api import empty, limits
 from opshim.impls.opencl.runtime.programs import effort_of, fill_in, shrinking
 
@@ -60,6 +60,7 @@ def is_streamed(points: int) -> bool:
     return not limits().is_cpu and points > group_size() * _HELD
 
 
+@fusable
 @shrinking
 def fold(
     shape: Sequence[int],

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from opshim.impls.opencl.codegen import statements as code
-from opshim.impls.opencl.codegen.operands import VECTOR, Argument, Bound, Space, is_large
+from opshim.impls.opencl.codegen.operands import VECTOR, Argument, Bound, Space, fusable, is_large
 from opshim.impls.opencl.runtime.memory import MAX_RANK
 from opshim.impls.opencl.runtime.programs import fill_in
 
@@ -18,6 +18,7 @@ from opshim.impls.opencl.runtime.programs import fill_in
 _VECTOR_FROM = 1 << 14
 
 
+@fusable
 def each(
     shape: Sequence[int],
     body: str,

@@ -14,21 +14,24 @@ becomes a name in those statements:
 Sizes and strides travel in one struct, so the source depends on dtypes and roles but on no shape.
 """
 
+import functools
 import math
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
 
 from opshim.impls.opencl.codegen.statements import Scope, Slot, Temporary
 from opshim.impls.opencl.runtime.api import Declined, aligned, index_errors, limits, scalar
+from opshim.impls.opencl.runtime.context import state
 from opshim.impls.opencl.runtime.memory import MAX_ELEMENTS
 from opshim.impls.opencl.runtime.programs import Program, source_program
 from opshim.impls.opencl.runtime.recording import Varying
 from opshim.impls.shapes import broadcasts
 
+P = ParamSpec("P")
 VECTOR = 4
 # From this many points on, a program specialised to the layout repays its compilation.
 LARGE_ON_A_GPU = 1 << 15
@@ -82,6 +85,24 @@ def broadcast(tensor: Tensor) -> list[int]:
 
 def is_large(points: int) -> bool:
     return points >= (_LARGE_ON_A_CPU if limits().is_cpu else LARGE_ON_A_GPU)
+
+
+def fusable(loop: Callable[P, None]) -> Callable[P, None]:
+    """Shows each call of a loop to the recording of a compiled graph, which may fuse it."""
+
+    @functools.wraps(loop)
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+        recording = state.recording
+        if recording is None or (note := recording.note_loop) is None:
+            return loop(*args, **kwargs)
+        first, recording.note_loop = len(recording.launches), None  # A loop may be made of others.
+        try:
+            loop(*args, **kwargs)
+        finally:
+            recording.note_loop = note
+        note(loop.__name__, first, args, kwargs)
+
+    return call
 
 
 class Bound:

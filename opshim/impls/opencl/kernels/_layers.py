@@ -15,9 +15,11 @@ from opshim._torch.ops import Op
 _library = torch.library.Library("opshim", "FRAGMENT")
 
 
-def define(schema: str, on_cpu: Callable[..., Any]) -> Op:
+def define(schema: str, on_cpu: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Op:
+    """`fake` tells torch.compile the results' shapes and strides, where the CPU's are not them."""
     name = _library.define(schema)
     _library.impl(name, on_cpu, "CPU")
+    _library.impl(name, fake or on_cpu, "Meta")
     return getattr(torch.ops.opshim, name).default
 
 

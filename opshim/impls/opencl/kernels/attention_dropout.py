@@ -55,11 +55,16 @@ def _backward_by_parts(grad: Tensor, out: Tensor, logsumexp: Tensor, *inputs: An
     return tuple(x.to(inputs[0].dtype) for x in gradients)
 
 
-_FORWARD = define(f"attention_dropout({_INPUTS}) -> (Tensor, Tensor)", _by_parts)
+def _fake(query: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(query), query.new_empty(query.shape[:3], dtype=accumulator(query.dtype))
+
+
+_FORWARD = define(f"attention_dropout({_INPUTS}) -> (Tensor, Tensor)", _by_parts, _fake)
 _BACKWARD = define(
     f"attention_dropout_backward(Tensor grad, Tensor out, Tensor logsumexp, {_INPUTS}) "
     "-> (Tensor, Tensor, Tensor)",
     _backward_by_parts,
+    lambda grad, out, logsumexp, *inputs: tuple(map(torch.empty_like, inputs[:3])),
 )
 
 

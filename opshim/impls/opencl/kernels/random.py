@@ -6,7 +6,6 @@ saving and restoring a generator's state all work as they do on the CPU.
 
 import functools
 import math
-import struct
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from opshim._torch.strides import is_dense
 from opshim.impls.opencl.codegen.elementwise import elementwise
 from opshim.impls.opencl.kernels._checks import expect
+from opshim.impls.opencl.runtime import seeds
 from opshim.impls.opencl.runtime.api import (
     aligned,
     aten,
@@ -22,7 +22,6 @@ from opshim.impls.opencl.runtime.api import (
     empty_like,
     kernel,
     limits,
-    no_replay,
     program,
     scalar,
 )
@@ -34,12 +33,6 @@ _random = functools.partial(kernel, replay=False)
 _CPU = torch.device("cpu")
 _INT64 = torch.iinfo(torch.int64)
 _UNIT, _OPEN_UNIT = "unit(bits.xy)", "open_unit(bits.xy)"
-
-
-def _seed(generator: Any) -> Varying:
-    no_replay()  # a caller's plan would repeat this seed
-    words = torch.empty(2, dtype=torch.int64, device=_CPU).random_(generator=generator)
-    return Varying(struct.pack("2q", *words.tolist()))
 
 
 def _real(dtype: torch.dtype) -> torch.dtype:
@@ -63,7 +56,7 @@ def _launch(
 
 
 def _fill(out: Tensor, generator: Any, draw: str, *reals: float) -> Tensor:
-    _launch(out, None, draw, _seed(generator), reals, 0, 0)
+    _launch(out, None, draw, seeds.seed(generator), reals, 0, 0)
     return out
 
 
@@ -167,7 +160,7 @@ def random_(x: Tensor, *bounds: int | None, generator: Any = None) -> Tensor:
     expect(least <= low < high <= most + 1, "a range that the dtype holds")
     # A range of 2^64 wraps around to 0.
     draw = "(long)(low + (range ? upsample(bits.x, bits.y) % range : upsample(bits.x, bits.y)))"
-    _launch(x, None, draw, _seed(generator), (), low, high - low)
+    _launch(x, None, draw, seeds.seed(generator), (), low, high - low)
     return x
 
 
@@ -183,7 +176,7 @@ def standard_gamma(shape: Tensor, generator: Any = None) -> Tensor:
     out = empty(_floats(shape).shape, shape.dtype)
     draw = "fmax(gamma(T_LOAD(given, i), seed, i), a)"
     smallest = torch.finfo(shape.dtype).tiny
-    _launch(out, shape.contiguous(), draw, _seed(generator), (smallest,), 0, 0)
+    _launch(out, shape.contiguous(), draw, seeds.seed(generator), (smallest,), 0, 0)
     return out
 
 
@@ -251,4 +244,4 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), empty_like(x, torch.bool).fill_(True)
     expect(0 <= p <= 1, "a probability")
-    return _drop(_floats(x), p, _seed(None))
+    return _drop(_floats(x), p, seeds.seed(None))

@@ -47,6 +47,14 @@ static inline ushort4 float4_to_bfloat4(float4 v) {
                      float_to_bfloat(v.w));
 }
 
+static inline ushort float_to_half(float value) {
+    ushort bits;
+    vstore_half_rte(value, 0, (half*)&bits);
+    return bits;
+}
+
+static inline float half_to_float(ushort bits) { return vload_half(0, (const half*)&bits); }
+
 // The first failure is kept for the host, which raises it at its next read.
 typedef struct { long index; long size; int code; int padding; } error_t;
 #define ERRORS __global error_t* error_flag_, int error_code_

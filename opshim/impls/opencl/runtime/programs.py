@@ -187,13 +187,16 @@ class Program:
         values, objects, blocks, varying, checks = _pack(runtime, args)
         buffers = [part for index, block in blocks for part in (index, block.memory)]
         kernel, step = self.kernel(name), groups
+        if state.recording is not None and state.recording.dry and items > self.most_items(name):
+            raise Refused(name, ValueError(f"{items} work-items"), self.most_items(name))
         if effort and not limits.is_cpu:
             step = max(limits.family.core_effort // effort, 1) * limits.compute_units
         for first in range(0, groups, step):
             size, local = (min(step, groups - first) * items,), (items,)
             offset = (first * items,) if first else None
             try:
-                runtime.enqueue(kernel, size, local, values, (*objects, *buffers), offset)
+                if state.recording is None or not state.recording.dry:
+                    runtime.enqueue(kernel, size, local, values, (*objects, *buffers), offset)
             except Exception as error:
                 # Once a piece has run, no other kernel may start over.
                 if not first and _is_refusal(error):

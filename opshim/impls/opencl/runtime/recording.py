@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opshim.impls.opencl.runtime.pool import Block
@@ -35,6 +36,13 @@ class Launch(NamedTuple):
 
 class Recording:
     """What one call did. It names blocks by number, so that temporaries are freed as usual."""
+
+    #: Whether launches are only noted, and not run.
+    dry = False
+    #: Those that random kernels drew, in order, if the plan will draw them again.
+    seeds: list[Varying] | None = None
+    #: Hears of each call of the loop generator: its name, first launch, arguments and keywords.
+    note_loop: Callable[[str, int, Any, Any], None] | None = None
 
     def __init__(self) -> None:
         self.replayable = True

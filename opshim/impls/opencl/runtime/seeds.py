@@ -1,0 +1,27 @@
+"""Seeds for random kernels: 128 bits for each call, drawn from a generator of the CPU."""
+
+import struct
+from typing import Any
+
+import torch
+
+from opshim.impls.opencl.runtime.context import no_replay, state
+from opshim.impls.opencl.runtime.recording import Varying
+
+_CPU = torch.device("cpu")
+
+
+def draw(count: int, generator: Any = None) -> bytes:
+    """The same bytes as so many single draws would give."""
+    words = torch.empty(2 * count, dtype=torch.int64, device=_CPU).random_(generator=generator)
+    return struct.pack(f"{2 * count}q", *words.tolist())
+
+
+def seed(generator: Any = None) -> Varying:
+    """A kernel's argument. Only a compiled graph's plan knows to draw it again."""
+    drawn, recording = Varying(draw(1, generator)), state.recording
+    if recording is None or recording.seeds is None or generator is not None:
+        no_replay()
+    else:
+        recording.seeds.append(drawn)
+    return drawn

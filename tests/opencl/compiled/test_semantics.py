@@ -1,0 +1,309 @@
+"""Compiled code gives what eager code does, and the report still sees all of it."""
+
+import gc
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import opshim
+from opshim.impls.opencl.fusion import emission
+from opshim.impls.opencl.runtime import api
+from tests.opencl.compiled.support import CALLS, assert_as_eager, below, launches_of, normal
+from tests.opencl.parity import as_on_a_gpu
+
+
+@pytest.fixture
+def session():
+    with opshim.patch(report=False) as opened:
+        yield opened
+
+
+def chain(x):
+    return (x * 2 + 1).relu()
+
+
+def rows_of(session, name):
+    return {(r.status, r.route): r.calls for r in session.report.ops if r.op.startswith(name)}
+
+
+@pytest.mark.parametrize("trace", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"mode": "max-autotune"},
+        {"backend": "opshim", "mode": "reduce-overhead"},
+        {"fullgraph": True, "dynamic": True},
+    ],
+    ids=str,
+)
+def test_a_chain_is_one_launch_however_it_is_asked_for(device, options, trace):
+    x = torch.randn(3, 5)
+    with opshim.patch(trace=trace, report=False):
+        compiled = torch.compile(chain, **options)
+        for _ in range(CALLS):
+            found, launches = launches_of(compiled, x.to(device))
+            torch.testing.assert_close(found.cpu(), chain(x))
+    assert launches == 1
+
+
+def test_the_named_backend_needs_no_patch_and_leaves_the_kernels_uncompiled(device):
+    def broken(x):
+        places = (x > 0).nonzero()  # A graph break, after which Python kernels are called.
+        return chain(x) + len(places)
+
+    before = torch._dynamo.utils.counters["frames"]["total"]
+    assert_as_eager(device, broken, normal(7, grad=False), backend="opshim", calls=1)
+    assert torch._dynamo.utils.counters["frames"]["total"] - before == 2
+
+
+def test_the_report_counts_the_ops_of_each_replay(device, session):
+    compiled, x = torch.compile(chain), torch.randn(3, 5).to(device)
+    for _ in range(5):
+        compiled(x)
+    assert rows_of(session, "aten::relu") == {("native", "opencl"): 5}
+
+
+def test_random_numbers_are_eagers(device, session):
+    def noisy(x):
+        torch.rand_like(x), F.dropout(x)  # Unused, but they move the generator on.
+        return F.dropout(x + torch.randn_like(x), 0.3) * torch.rand(5, device=x.device), torch.rand(
+            2
+        )
+
+    assert_as_eager(device, noisy, normal(3, 5))
+    with torch.no_grad():
+        assert_as_eager(device, noisy, normal(3, 5))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_draws_the_same_numbers_again(device, session, reentrant):
+    def block(x):
+        return F.dropout(x.sin(), 0.5).cos()
+
+    def model(x):
+        return checkpoint(block, checkpoint(block, x, use_reentrant=reentrant), use_reentrant=False)
+
+    def gradient(run, x):
+        torch.manual_seed(1)
+        run(x := x.to(device).requires_grad_()).sum().backward()
+        return x.grad.cpu()
+
+    compiled = torch.compile(model)
+    for x in torch.randn(CALLS, 3, 5):
+        torch.testing.assert_close(gradient(compiled, x), gradient(model, x))
+
+
+def test_writes_reach_inputs_and_their_views(device, session):
+    def writes(x, y):
+        before = x.clone()
+        x[1:] += x[:-1].clone()
+        y.t().mul_(x.sum())
+        return before, x[0], x + y
+
+    assert_as_eager(device, writes, normal(4, 4, grad=False), normal(4, 4, grad=False))
+
+
+def test_a_plan_follows_aliasing_offsets_and_numbers(device, session):
+    def update(target, source, rate):
+        return target.add_(source * rate).sum()
+
+    compiled, base = torch.compile(update), torch.randn(12)
+    ours = base.to(device)
+    for start, other, rate in [(0, 4, 2)] * 3 + [
+        (4, 8, 2),
+        (0, 0, 2),
+        (8, 0, 0.5),
+        (8, 0, -1.0),
+    ] * 2:
+        found = compiled(ours[start : start + 4], ours[other : other + 4], rate)
+        expected = update(base[start : start + 4], base[other : other + 4], rate)
+        torch.testing.assert_close([found.cpu(), ours.cpu()], [expected, base])
+
+
+def test_results_are_fresh_and_memory_is_given_back(device, session):
+    compiled = torch.compile(lambda x: (x.exp().cumsum(0) * 2, x.clone()))
+    inputs = torch.randn(4, 9)
+    moved = [x.to(device) for x in inputs]
+    gc.collect()
+    idle = torch.opencl.memory_allocated()
+    kept = [compiled(x) for x in moved]
+    kept[-1][1].zero_()
+    torch.testing.assert_close([x.cpu() for x, _ in kept], list(inputs.exp().cumsum(1) * 2))
+    torch.testing.assert_close(moved[-1].cpu(), inputs[-1])
+    del kept
+    gc.collect()
+    assert torch.opencl.memory_allocated() == idle
+    torch.opencl.empty_cache()
+    torch.testing.assert_close(compiled(moved[0])[0].cpu(), inputs[0].exp().cumsum(0) * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_values_that_skip_memory_are_rounded_as_in_eager(device, session, dtype):
+    def mixed(x, counts):
+        low = (x.to(dtype) * 3).t().clone()
+        return low + low.t().t() * 257, ((x.to(dtype) == x) & (counts // 2 > 1)).to(
+            torch.int8
+        ) - 2**7 + 1
+
+    assert_as_eager(device, mixed, normal(4, 6, grad=False), below(9, 4, 6))
+
+
+def test_strides_that_an_op_sees_are_eagers(device, session):
+    def framed(x):
+        windows = (x.t() * 2).as_strided((3, 2), (2, 1), 1)
+        return windows + 1, torch.view_as_complex((x * 3).reshape(-1, 2)).conj() * 1j
+
+    assert_as_eager(device, framed, normal(3, 4))
+
+
+def test_backward_may_run_twice(device, session):
+    compiled = torch.compile(lambda x: x.sin().sin().sum())
+    x = torch.randn(5).to(device).requires_grad_()
+    (once,) = torch.autograd.grad(compiled(x), x)
+    loss = compiled(x)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close(x.grad.cpu(), 2 * once.cpu())
+
+
+def test_an_index_error_in_a_replay_reaches_its_thread(device, session):
+    compiled, table = (
+        torch.compile(lambda w, i: F.embedding(i + 1, w) * 2),
+        torch.randn(4, 3).to(device),
+    )
+    errors = []
+
+    def look_up(index):
+        try:
+            compiled(table, torch.tensor([0, index]).to(device)).cpu()
+        except IndexError as error:
+            errors.append(str(error))
+
+    for index in (1, 2, 3, 1):
+        look_up(index)
+    (thread := threading.Thread(target=look_up, args=(8,))).start()
+    thread.join()
+    assert ["index 4 is out" in errors[0], "index 9 is out" in errors[1], len(errors)] == [
+        True,
+        True,
+        2,
+    ]
+
+
+def test_an_op_with_no_kernel_takes_its_route_at_every_call(device, session):
+    def spectral(x):
+        return chain(torch.linalg.eigvalsh(x @ x.t()))
+
+    x = torch.randn(3, 3)
+    compiled = torch.compile(spectral)
+    for _ in range(4):
+        found, _ = launches_of(compiled, x.to(device))
+        torch.testing.assert_close(found.cpu(), spectral(x))
+    assert rows_of(session, "aten::_linalg_eigh") == {("missing", "cpu"): 4}
+
+
+def test_a_later_patch_can_force_an_op_of_a_recorded_graph(device):
+    compiled, x = torch.compile(chain), torch.randn(3, 5).to(device)
+    for force, route in (({}, "opencl"), ({"aten::relu": "cpu"}, "cpu"), ({}, "opencl")):
+        with opshim.patch(force=force, report=False) as session:
+            for _ in range(CALLS):
+                torch.testing.assert_close(compiled(x).cpu(), chain(x.cpu()))
+        assert rows_of(session, "aten::relu") == {("native", route): CALLS}
+
+
+def test_a_custom_op_runs_its_python_at_every_call(device, session):
+    calls = []
+
+    @torch.library.custom_op("opshim_test::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x * len(calls)
+
+    counted.register_fake(torch.empty_like)
+    compiled = torch.compile(lambda x: counted(x + 1) + 1)
+    assert [compiled(torch.ones(1).to(device)).item() for _ in range(4)] == [3, 5, 7, 9]
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_verify_checks_the_fused_kernels(device, monkeypatch, planted):
+    def step(x, total):
+        total += chain(x)
+        return F.dropout(total * 2, 0.5)
+
+    if planted:
+        monkeypatch.setattr(emission, "_rounded", lambda value, dtype: f"{value} + 1")
+    with opshim.patch(verify=True, report=False) as session:
+        compiled, eager = assert_as_eager(device, step, *[normal(3, 5, grad=False)] * 2, calls=5)
+    assert rows_of(session, "opshim::compiled") == ({("wrong", "opencl"): 1} if planted else {})
+    assert planted or compiled < eager
+
+
+def test_a_new_length_builds_no_program(device, session):
+    layer = nn.Sequential(nn.LayerNorm(8), nn.GELU(), nn.Dropout()).to(device)
+    compiled = torch.compile(lambda x: (layer(x) * x).sum(2).tanh())
+
+    def train(length):
+        for _ in range(CALLS):
+            _, launches = launches_of(
+                lambda x: compiled(x).sum().backward(), torch.randn(2, length, 8).to(device)
+            )
+        return launches, len(api.current().programs)
+
+    assert len({train(length) for length in (5, 12, 7, 16)}) == 1
+
+
+def test_fused_folds_and_vectors_on_a_gpus_paths(device, session):
+    def block(x, weight):
+        normed = F.layer_norm(x + x.roll(1, 0), [96], weight).relu()
+        return normed * torch.rsqrt(normed.square().mean(1, keepdim=True) + 1e-5)
+
+    with as_on_a_gpu():
+        compiled, eager = assert_as_eager(
+            device, block, normal(172, 96, grad=False), normal(96, grad=False)
+        )
+    assert compiled < eager - 4
+
+
+def test_what_fails_to_compile_runs_eagerly_with_one_line(device, session):
+    def branching(x):
+        return x + 1 if x.sum() > 0 else x - 1
+
+    compiled = torch.compile(branching, fullgraph=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [compiled(torch.tensor([v]).to(device)).item() for v in (1.0, -1.0, 2.0)] == [
+            2,
+            -2,
+            3,
+        ]
+    (line,) = [str(each.message) for each in caught if "torch.compile" in str(each.message)]
+    assert line.startswith("torch.compile failed on branching, so it runs eagerly: ")
+    assert "\n" not in line and "branching" in line.partition("eagerly")[2]
+
+
+def test_the_users_own_mistake_raises_as_in_eager(device, session):
+    with (
+        pytest.warns(match="runs eagerly"),
+        pytest.raises(RuntimeError, match="must match the size"),
+    ):
+        torch.compile(lambda x: x + x[1:])(torch.ones(4).to(device))
+
+
+def test_code_on_the_cpu_is_left_to_inductor(device, session, monkeypatch):
+    import torch._inductor.compile_fx
+
+    graphs = []
+    monkeypatch.setattr(
+        torch._inductor.compile_fx,
+        "compile_fx",
+        lambda graph, *_, **__: graphs.append(graph) or graph,
+    )
+    compiled, x = torch.compile(chain), torch.randn(3, 5)
+    torch.testing.assert_close(compiled(x.to(device)).cpu(), compiled(x))
+    assert len(graphs) == 1
