@@ -157,7 +157,7 @@ def call_uncompiled(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> An
 
 
 def module_caller(kind: type, backend: str) -> Callable[..., Any]:
-    """A compiled `call_uncompiled` with code of its own, which Dynamo does not take for opshim's."""
+    """A compiled `call_uncompiled` with code of its own, which is not taken for opshim's."""
     code = call_uncompiled.__code__.replace(co_filename="<compiled model>", co_name=kind.__name__)
     return torch.compile(FunctionType(code, {"__name__": "compiled_model"}), backend=backend)
 

@@ -1,4 +1,4 @@
-"""`torch.compile` inside a patch: opshim's compiler for the OpenCL device, and torch's for the CPU."""
+"""`torch.compile` in a patch: opshim's compiler for the OpenCL device, and torch's for the CPU."""
 
 import logging
 import warnings

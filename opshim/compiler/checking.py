@@ -1,4 +1,4 @@
-"""`verify` for a plan. Each op has been compared with the CPU, so the plan is compared with them."""
+"""`verify` for a plan. Its ops have been compared with the CPU, so it is compared with them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +16,11 @@ Run = Callable[[list[Any]], list[Any]]
 
 
 def checked(
-    router: Router, inputs: list[Any], written: Sequence[int], plan: Run, one_by_one: Run
+    router: Router,
+    inputs: list[Any],
+    written: Sequence[int],
+    plan: Callable[[], list[Any]],
+    one_by_one: Run,
 ) -> tuple[list[Any], bool]:
     """The right results, and whether the plan gave them. `written` are positions in `inputs`."""
     before = [each.clone() if i in written else each for i, each in enumerate(inputs)]
@@ -30,7 +34,7 @@ def checked(
             torch.set_rng_state(random_state)
             return one_by_one(given), [given[i] for i in written]
 
-    results = plan(inputs)
+    results = plan()
     with router.checking(torch.ops.aten.equal.default):
         expected, updated = reference()
         values = _on_host([results, [inputs[i] for i in written]]), _on_host([expected, updated])

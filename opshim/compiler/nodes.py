@@ -48,7 +48,7 @@ def written(node: Node) -> list[Node]:
 
 
 def may_be_replayed(node: Node) -> bool:
-    """False if it is known beforehand to do more than launch kernels. Its first run tells the rest."""
+    """False if it is known to do more than launch kernels. Its first run tells the rest."""
     op, result = node.target, node.meta.get("val")
     if not isinstance(op, Op):
         if op is operator.getitem:

@@ -3,39 +3,51 @@
 import collections
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from opshim._base.bounded import BoundedDict
+from opshim._torch import aot
 from opshim._torch.arguments import tensors_in
 from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
+from opshim._torch.shortcuts import active_modes
 from opshim.compiler import checking, nodes
 from opshim.compiler.nodes import Values
 from opshim.impls.opencl.fusion.capture import Capture
-from opshim.impls.opencl.fusion.plans import Call, GraphPlan, plan_store
-from opshim.impls.opencl.runtime.context import state
+from opshim.impls.opencl.fusion.plans import Call, GraphPlan
+from opshim.impls.opencl.runtime.context import current, state
 from opshim.impls.opencl.runtime.memory import block_of
-from opshim.impls.opencl.runtime.replay import Unplannable
+from opshim.impls.opencl.runtime.replay import Unplannable, plan_store
 from opshim.routing import Router
 from opshim.routing.call_sites import with_phase
+from opshim.routing.router import TracedCall, traced
 from opshim.routing.state import state as routing
 
 _log = logging.getLogger(__name__)
+# Of all of one segment's plans together. Shapes without end must not make memory grow.
+_MOST_LAUNCHES = 1 << 17
+_AS_REPORTED = {torch.ops.aten.reshape.default: torch.ops.aten.view.default}
 
 
 class Segment:
     def __init__(
         self, run: tuple[Node, ...], spent: Mapping[Node, list[Node]], is_planned: bool
     ) -> None:
+        """`spent` has the values that each node is the last to need."""
         self.nodes, self.is_planned, self._spent = run, is_planned, spent
         own, ended = set(run), {each for node in run for each in spent[node]}
         used = dict.fromkeys(each for node in run for each in node.all_input_nodes)
-        self._inputs = [node for node in used if node not in own]
-        self._consumed = [node for node in self._inputs if node in ended]
+        inputs = [node for node in used if node not in own]
+        # A list of tensors that is the same at every call is keyed far faster than single ones.
+        self._steady = [node for node in inputs if _is_steady(node)]
+        self._others = [node for node in inputs if not _is_steady(node)]
+        self._consumed = [node for node in inputs if node in ended]
         self._outputs = [node for node in run if node not in ended]
         ops = (node.target for node in run if isinstance(node.target, Op))
         self._calls = collections.Counter(_AS_REPORTED.get(op, op) for op in ops)
@@ -49,17 +61,18 @@ class Segment:
         if not self.is_planned or state.recording is not None:
             self._one_by_one(values)
             return ()
-        options = router and router.options
-        settings = options and (tuple(options.force.items()), options.added_faults, options.verify)
+        options, get = router and router.options, values.__getitem__
+        verifies = bool(options and options.verify)
+        settings = options and (*options.force.items(), options.added_faults, verifies)
         try:
-            call = Call([values[node] for node in self._inputs], settings)
+            call = Call(([*map(get, self._steady)], *map(get, self._others)), settings)
         except Unplannable:
             return self._one_by_one(values)
         plan = self._plans.get(call.key, self)
         if type(plan) is GraphPlan:
-            with without_modes():
-                if router and router.options.verify and plan not in self._verified:
-                    results = self._verify(plan, call, [values[n] for n in self._inputs], router)
+            with without_modes() if active_modes() else nullcontext():
+                if router and verifies and plan not in self._verified:
+                    results = self._verify(plan, call, values, router)
                     self._drop_consumed(values)
                 else:
                     self._drop_consumed(values)
@@ -69,37 +82,20 @@ class Segment:
             return ()
         # Recording costs several runs, and many shapes never come back. The very first usually
         # does, but `verify` must see each op before it is fused.
-        is_first = not self._seen and not (options and options.verify)
-        is_due = plan is self and (is_first or hash(call.key) in self._seen)
+        is_due = plan is self and (hash(call.key) in self._seen or not (self._seen or verifies))
         self._seen.remember(hash(call.key), None)
-        if is_due:
-            with without_modes():
-                return self._record(values, router, call)
-        del call
-        return self._one_by_one(values)
+        arguments = call.release()
+        if not is_due:
+            return self._one_by_one(values)
+        with without_modes():
+            return self._record(values, router, call.key, arguments)
 
     def _drop_consumed(self, values: Values) -> None:
         for node in self._consumed:
             del values[node]
 
-    def _verify(self, plan: GraphPlan, call: Call, inputs: list[Any], router: Router) -> list[Any]:
-        def one_by_one(given: list[Any]) -> list[Any]:
-            values = dict(zip(self._inputs, given, strict=True))
-            self._one_by_one(values)
-            return [values[node] for node in self._outputs]
-
-        targets = {each for node in self.nodes for each in nodes.written(node)}
-        written = [i for i, node in enumerate(self._inputs) if node in targets]
-        results, is_right = checking.checked(
-            router, inputs, written, lambda _: plan.run(call), one_by_one
-        )
-        if is_right:
-            self._verified.add(plan)
-        else:
-            self._plans[call.key] = None
-        return results
-
     def _one_by_one(self, values: Values) -> Sequence[Node]:
+        """Returns the nodes that met a gap."""
         routed = []
         for node in self.nodes:
             gaps = routing.gaps
@@ -110,49 +106,85 @@ class Segment:
                 del values[each]
         return routed
 
-    def _record(self, values: Values, router: Router | None, call: Call) -> Sequence[Node]:
-        arguments = call.release()
+    def _record(
+        self, values: Values, router: Router | None, key: Any, arguments: dict[int, int]
+    ) -> Sequence[Node]:
         capture, single, routed = Capture(), [], []
-        state.recording = capture
-        try:
-            for node in self.nodes:
-                gaps, capture.replayable = routing.gaps, True
+        for node in self.nodes:
+            gaps, capture.replayable = routing.gaps, True
+            with _recorded(capture, node, router):
                 nodes.run(node, values)
-                if routing.gaps != gaps:
-                    routed.append(node.target)
-                if routing.gaps != gaps or not capture.replayable:
-                    single.append(node)
-                written = tensors_in(values[each] for each in nodes.written(node))
-                capture.end_op(block_of(each).serial for each in written if not each.is_cpu)
-                del written
-                for each in self._spent[node]:
-                    del values[each]
-        finally:
-            state.recording = None
+            if routing.gaps != gaps:
+                routed.append(node.target)
+            if routing.gaps != gaps or not capture.replayable:
+                single.append(node)
+            capture.end_op(_blocks([values[each] for each in nodes.written(node)]))
+            for each in self._spent[node]:
+                del values[each]
         self._count(router, routed)
         if single:
             _log.debug("these ops of a compiled graph run by themselves: %s", single)
             return single
-        results = [values[node] for node in self._outputs]
+        if sum(plan.launches for plan in self._plans.values() if plan) > _MOST_LAUNCHES:
+            self._plans.clear()
         try:
-            plan = GraphPlan(capture, arguments, results)
-        except Unplannable as reason:
-            _log.debug("a part of a compiled graph runs op by op: %r", reason)
-            plan = None
-        self._plans[call.key] = plan
+            self._plans[key] = GraphPlan(capture, arguments, [values[n] for n in self._outputs])
+        except Unplannable:
+            _log.debug("a part of a compiled graph runs op by op", exc_info=True)
+            self._plans[key] = None
+        if capture.constants:
+            current().pool.caches[id(self._plans)] = self._plans
         return ()
 
+    def _verify(self, plan: GraphPlan, call: Call, values: Values, router: Router) -> list[Any]:
+        inputs = self._steady + self._others
+
+        def one_by_one(given: list[Any]) -> list[Any]:
+            copies = dict(zip(inputs, given, strict=True))
+            self._one_by_one(copies)
+            return [copies[node] for node in self._outputs]
+
+        targets = {each for node in self.nodes for each in nodes.written(node)}
+        written = [i for i, node in enumerate(inputs) if node in targets]
+        given = [values[node] for node in inputs]
+        results, is_right = checking.checked(
+            router, given, written, lambda: plan.run(call), one_by_one
+        )
+        if is_right:
+            self._verified.add(plan)
+        else:
+            self._plans[call.key] = None
+        return results
+
     def _count(self, router: Router | None, routed: Sequence[Any] = ()) -> None:
-        """Tells the report of the ops that no dispatch mode has seen."""
+        """Tells the report of the ops that the tracer has not seen."""
         if router is None or not router.options.trace:
             return
-        phase = with_phase(0)
-        for op, count in (
-            self._calls - collections.Counter(routed) if routed else self._calls
-        ).items():
-            tally = router.native_tally(op)
+        calls = self._calls - collections.Counter(routed) if routed else self._calls
+        phase, tally_of = with_phase(0), router.native_tally
+        for op, count in calls.items():
+            tally = tally_of(op)
             tally.calls += count
             tally.phases |= phase
 
 
-_AS_REPORTED = {torch.ops.aten.reshape.default: torch.ops.aten.view.default}
+def _is_steady(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and not value.is_cpu and not aot.is_symbolic(node)
+
+
+def _blocks(values: list[Any]) -> list[int]:
+    return [block_of(tensor).serial for tensor in tensors_in(values) if not tensor.is_cpu]
+
+
+@contextmanager
+def _recorded(capture: Capture, node: Node, router: Router | None) -> Iterator[None]:
+    """It also keeps the tracer out, whose backups of arguments would be recorded."""
+    outer = traced.call
+    if router is not None and isinstance(node.target, Op):
+        traced.call = TracedCall(node.target, router)
+    state.recording = capture
+    try:
+        yield
+    finally:
+        state.recording, traced.call = None, outer

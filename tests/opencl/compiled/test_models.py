@@ -89,7 +89,15 @@ def graph():
         totals = x.new_ones(len(x), 1).index_add(0, targets, weights)
         return torch.zeros_like(x).index_add(0, targets, x[sources] * weights / totals[targets])
 
-    return Calling(attend, project=nn.Linear(4, 4)), normal(8, 4, grad=False), below(8, 2, 24)
+    def edges():
+        """Always with four loops, since only sizes that come back are replayed."""
+        sources, steps = (
+            torch.randint(8, (24,)),
+            torch.randint(1, 8, (24,)) * (torch.arange(24) > 3),
+        )
+        return torch.stack([sources, (sources + steps) % 8])
+
+    return Calling(attend, project=nn.Linear(4, 4)), normal(8, 4, grad=False), edges
 
 
 def detector():

@@ -1,210 +1,123 @@
-"""The plan of a compiled graph: fused launches with their arguments set, and memory laid out once."""
+"""The plan of a compiled graph: fused launches, in memory that is laid out once."""
 
 from __future__ import annotations
 
 import logging
-import operator
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Set
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from opshim._base.errors import Declined
+from opshim._torch.arguments import map_tensors, tensors_in
 from opshim.impls.opencl.fusion import emission, scheduling
 from opshim.impls.opencl.fusion.capture import Capture
 from opshim.impls.opencl.runtime import seeds
 from opshim.impls.opencl.runtime.context import current
-from opshim.impls.opencl.runtime.pool import Block
-from opshim.impls.opencl.runtime.recording import Launch, Recording
-from opshim.impls.opencl.runtime.replay import Unplannable, _describe
+from opshim.impls.opencl.runtime.memory import block_of
+from opshim.impls.opencl.runtime.plan import Plan, Unplannable
+from opshim.impls.opencl.runtime.recording import Recording
+from opshim.impls.opencl.runtime.replay import look_up
 
 _log = logging.getLogger(__name__)
 
 
-def plan_store() -> dict[Any, Any]:
-    return {}
-
-
-class Arguments(NamedTuple):
-    """What a plan must know of a call's tensors, without keeping them alive."""
-
-    serials: list[int]
-    layouts: list[tuple[Any, ...]]
-
-
 class Call:
-    def __init__(self, values: list[Any], settings: Hashable) -> None:
-        key: list[Any] = [settings, torch.get_default_dtype()]
-        key.append(torch.are_deterministic_algorithms_enabled())
-        self.tensors: list[Any] = []
-        self.blocks: dict[Any, int] = {}
-        _describe(values, current().space.block_of, key, self.tensors, self.blocks)
+    """A call's tensors, and the key that is equal for the calls that one plan serves."""
+
+    def __init__(self, values: tuple[Any, ...], settings: Hashable) -> None:
+        signature, self.tensors, self.blocks = look_up(current(), None, values, {})
         is_lazy = any(map(Tensor.is_conj, self.tensors)) or any(map(Tensor.is_neg, self.tensors))
         if is_lazy or None in self.blocks:
             raise Unplannable
-        self.key = tuple(key)
+        self.key = signature, settings, torch.are_deterministic_algorithms_enabled()
 
-    def release(self) -> Arguments:
-        found = Arguments([b.serial for b in self.blocks], [*map(_layout, self.tensors)])
+    def release(self) -> dict[int, int]:
+        """Lets go of the tensors. Returns each block's number, with its first tensor's position."""
+        found = {block.serial: position for block, position in self.blocks.items()}
         self.tensors.clear()
         self.blocks.clear()
         return found
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    block = current().space.block_of(tensor)
-    if block is None or tensor.is_conj() or tensor.is_neg():
-        raise Unplannable
-    return block.serial, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+@dataclass(frozen=True)
+class _ViewOfArgument:
+    position: int
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]  # shape, strides and offset
+
+    def of(self, base: Tensor) -> Tensor:
+        # A true view, so that autograd still notices a later write to the argument.
+        if self.dtype is base.dtype:
+            return base.as_strided(*self.geometry)
+        shape, strides, offset = self.geometry
+        return current().space.tensor(base.untyped_storage(), self.dtype, offset, shape, strides)
 
 
 class GraphPlan:
-    def __init__(self, capture: Capture, arguments: Arguments, results: list[Any]) -> None:
-        runtime = current()
-        slots = {serial: slot for slot, serial in enumerate(arguments.serials)}
-        self._tensors: list[Any] = []
-        self._borrowed: list[int] = []
-        kept: dict[int, int] = {}
+    def __init__(self, capture: Capture, arguments: dict[int, int], results: list[Any]) -> None:
+        """`arguments` is what `Call.release` gave."""
+        self._positions: set[int] = set()
 
-        def outline(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [outline(each) for each in value]
-            if not isinstance(value, Tensor):
-                return (value,)
-            serial, *layout = _layout(value)
-            if serial in slots:
-                position = next(i for i, each in enumerate(arguments.layouts) if each[0] == serial)
-                self._tensors.append((True, len(self._borrowed), layout))
-                self._borrowed.append(position)
-            elif serial in capture.fresh and serial not in capture.constants:
-                self._tensors.append((False, kept.setdefault(serial, len(kept)), layout))
-            else:
-                raise Unplannable
-            return len(self._tensors) - 1
+        def outline(tensor: Tensor) -> Any:
+            position = arguments.get(block_of(tensor).serial)
+            if position is None or tensor.is_conj() or tensor.is_neg():
+                return tensor
+            self._positions.add(position)
+            geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return _ViewOfArgument(position, tensor.dtype, geometry)
 
-        self._result = outline(results)
+        results = map_tensors(outline, results)
+        kept = {block_of(tensor).serial for tensor in tensors_in(results)}
         recording: Recording = capture
         try:
-            steps = scheduling.fuse(capture.steps, set(slots), set(kept))
-            recording = emission.record(steps, capture)
+            recording = emission.record(
+                scheduling.fuse(capture.steps, set(arguments), kept), capture
+            )
         except Declined as reason:
             _log.warning("a compiled graph is replayed without fusion: %s", reason)
         _log.debug("fused %d launches into %d", len(capture.launches), len(recording.launches))
-        self._checks = recording.checks_indices
-        self._constants = constants = recording.constants
-        self._seeds = len(capture.seeds)
-        seed_at = {id(seed): 16 * i for i, seed in enumerate(capture.seeds)}
-        last = {s: i for i, launch in enumerate(recording.launches) for _, s in launch.blocks}
-        count = len(slots)
-        idle: dict[int, list[int]] = {}
-        sizes: dict[int, int] = {}
-        takes: list[list[Any]] = [[] for _ in range(len(recording.launches) + 1)]
-        ends = {slots[s]: last.get(s, -1) for s in slots}
-
-        def place(serial: int, step: int) -> None:
-            nonlocal count
-            size = runtime.pool.size_for(recording.fresh[serial])
-            if idle.get(size):
-                slots[serial] = idle[size].pop()
-            else:
-                slots[serial], sizes[count], count = count, size, count + 1
-                takes[step].append((slots[serial], size))
-            ends[slots[serial]] = last.get(serial, -1)
-
-        for step, launch in enumerate(recording.launches):
-            used = dict.fromkeys(s for _, s in launch.blocks if s not in constants)
-            for serial in used:
-                if serial not in slots:
-                    if serial not in recording.fresh:
-                        raise Unplannable
-                    place(serial, step)
-            for serial in used:
-                if last[serial] == step and serial not in kept and slots[serial] in sizes:
-                    idle.setdefault(sizes[slots[serial]], []).append(slots[serial])
-        idle.clear()
-        for serial in kept:
-            if serial not in slots:
-                place(serial, -1)
-        self._kept = [(slots[serial], recording.fresh[serial]) for serial in kept]
-        for slot, _ in self._kept:
-            del ends[slot]
-        frees: list[list[int]] = [[] for _ in takes]
-        for slot, step in ends.items():
-            frees[step].append(slot)
-        self._count, self._unwritten = count, takes[-1]
-        self._steps = []
-        for launch, taken, freed in zip(recording.launches, takes, frees, strict=False):
-            kernel = runtime._cl.Kernel(launch.kernel.program, launch.kernel.function_name)
-            kernel._set_arg_buf_multi(launch.values)
-            tables = [(i, constants[s].memory) for i, s in launch.blocks if s in constants]
-            kernel._set_arg_multi(launch.objects + sum(tables, ()))
-            bound = [(i, slots[s]) for i, s in launch.blocks if s not in constants]
-            varying = [
-                (i, at + part.start, at + part.start + len(part.data))
-                for i, part in launch.varying
-                if (at := seed_at.get(id(part.whole or part))) is not None
-            ]
-            flags = launch.objects if any(o is runtime.error_flag for o in launch.objects) else ()
-            addresses = operator.itemgetter(*(slot for _, slot in bound))
-            self._steps.append(
-                [taken, kernel, *launch[1:4], flags, bound, addresses, varying, freed, None]
-            )
+        _reuse_buffers(recording, kept)
+        self.launches, self._seeds = len(recording.launches), len(capture.seeds)
+        blocks = [SimpleNamespace(serial=serial) for serial in arguments]
+        self._plan = Plan(current(), recording, capture.seeds, blocks, results, consumes=True)
 
     def run(self, call: Call) -> list[Any]:
+        """It empties `call`, so that a saved tensor is freed after its last use."""
         runtime = current()
-        pool, space, enqueue = runtime.pool, runtime.space, runtime.enqueue
-        borrowed = [call.tensors[position] for position in self._borrowed]
-        blocks: list[Any] = [*call.blocks, *[None] * (self._count - len(call.blocks))]
-        pointers = [block and block.pointer for block in blocks]
+        bases = {position: call.tensors[position] for position in self._positions}
         call.tensors.clear()
-        call.blocks.clear()
-        drawn = seeds.draw(self._seeds) if self._seeds else b""
-        with runtime._lock:
-            for step in self._steps:
-                taken, kernel, grid, group, at, objects, bound, addresses, varying, freed, known = (
-                    step
-                )
-                for slot, size in taken:
-                    block = blocks[slot] = Block(pool.take(size), size, pool)
-                    pointers[slot] = block.pointer
-                if (now := addresses(pointers)) != known:
-                    step[-1] = None
-                    for index, slot in bound:
-                        objects += (index, blocks[slot].memory)
-                values = ()
-                for index, start, end in varying:
-                    values += (index, drawn[start:end])
-                enqueue(kernel, grid, group, values, objects, at)
-                step[-1] = now
-                for slot in freed:
-                    blocks[slot] = None
-        runtime.may_have_failed |= self._checks
-        for slot, size in self._unwritten:
-            blocks[slot] = Block(pool.take(size), size, pool)
-        storages = []
-        for slot, nbytes in self._kept:
-            blocks[slot].nbytes = nbytes
-            storages.append(space.storage(blocks[slot]))
-        tensors = [
-            _view(borrowed[i], *layout) if is_view else space.tensor(storages[i], *layout)
-            for is_view, i, layout in self._tensors
-        ]
-        return _rebuild(self._result, tensors)
+        results = self._plan.run(runtime, runtime.space, seeds.draw(self._seeds), call.blocks)
+        if not bases:
+            return results
+        return map_aggregate(
+            results, lambda x: x.of(bases[x.position]) if type(x) is _ViewOfArgument else x
+        )
 
 
-def _view(base: Tensor, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Tensor:
-    if dtype is base.dtype:
-        return base.as_strided(shape, strides, offset)
-    return current().space.tensor(base.untyped_storage(), dtype, offset, shape, strides)
-
-
-def _rebuild(outline: list[Any], tensors: list[Tensor]) -> list[Any]:
-    return [
-        tensors[each]
-        if type(each) is int
-        else each[0]
-        if type(each) is tuple
-        else _rebuild(each, tensors)
-        for each in outline
-    ]
+def _reuse_buffers(recording: Recording, kept: Set[int]) -> None:
+    """Gives one number, and so one buffer, to blocks of a size that are never alive together."""
+    size_for, fresh = current().pool.size_for, recording.fresh
+    own = fresh.keys() - recording.constants.keys()
+    first: dict[int, int] = {}
+    for step, launch in enumerate(recording.launches):
+        for _, serial in launch.blocks:
+            first.setdefault(serial, step)
+    # Backwards, so that a buffer is named after its last user, which may be a result.
+    names = {serial: serial for serial in kept}
+    idle: dict[int, list[int]] = {}
+    for step, launch in reversed(list(enumerate(recording.launches))):
+        used = dict.fromkeys(serial for _, serial in launch.blocks if serial in own)
+        for serial in used:
+            if serial not in names:
+                spare = idle.get(size_for(fresh[serial]))
+                names[serial] = spare.pop() if spare else serial
+        for serial in used:
+            if first[serial] == step:
+                idle.setdefault(size_for(fresh[serial]), []).append(names[serial])
+        blocks = tuple((index, names.get(serial, serial)) for index, serial in launch.blocks)
+        recording.launches[step] = launch._replace(blocks=blocks)

@@ -40,7 +40,10 @@ class Plan:
         tensors: list[Any],
         blocks: list[Any],
         result: Any,
+        consumes: bool = False,
     ) -> None:
+        """One that `consumes` empties a run's `given`, and drops each block after its last use."""
+        self._consumes = consumes
         if None in blocks:
             raise Unplannable
         # `outline` is in a cycle, so it must refer to nothing that keeps a block alive.
@@ -98,6 +101,8 @@ class Plan:
                 if serial in recording.fresh and serial not in constants:
                     first.setdefault(serial, step)
                     last[serial] = step
+                elif consumes and serial not in constants:
+                    last[serial] = step
         self._unwritten = [allocation(serial) for serial in kept if serial not in first]
         self._steps = []
         for step, launch in enumerate(recording.launches):
@@ -125,6 +130,9 @@ class Plan:
         pool = runtime.pool
         memories = [*map(_memory_of, given), *self._fixed]
         blocks: dict[int, Any] = {}
+        if self._consumes:
+            blocks.update(enumerate(given))
+            given.clear()
         for slot, size, nbytes in self._unwritten:
             blocks[slot] = Block(pool.take(size), nbytes, pool)
         for taken, kernel, grid, group, at, values, pick, varying, freed in self._steps:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from operator import attrgetter
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from opshim.impls.opencl.runtime.plan import Plan, Unplannable
 from opshim.impls.opencl.runtime.pool import Block
 from opshim.impls.opencl.runtime.recording import Recording, Varying
 
-__all__ = ["Replayed", "Unplannable", "forget_plans", "replayed"]
+__all__ = ["Replayed", "Unplannable", "forget_plans", "look_up", "plan_store", "replayed"]
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -43,14 +44,25 @@ _INTS = frozenset({int})
 # From this length on, torch compares a list's layouts with earlier ones faster than they are read.
 _LONG_LIST = 12
 _MOST_LIKENESSES = 12
-_all_plans: list[dict[Any, Any]] = []
+_all_plans: WeakValueDictionary[int, dict[Any, Any]] = WeakValueDictionary()
 _likenesses: BoundedDict[tuple[Callable[..., bool], ...]] = BoundedDict()
 _block_of_storage = attrgetter("block")
 _default_dtype = torch.get_default_dtype
 
 
+class _Plans(dict[Any, Any]):
+    """Unlike a plain dict, it can be referred to weakly."""
+
+
+def plan_store() -> dict[Any, Any]:
+    """A dict of plans that `forget_plans` empties."""
+    plans = _Plans()
+    _all_plans[id(plans)] = plans
+    return plans
+
+
 def forget_plans() -> None:
-    for plans in _all_plans:
+    for plans in list(_all_plans.values()):
         plans.clear()
 
 
@@ -66,10 +78,9 @@ class Replayed:
         self._given = function
         self._function = outside_autocast(function)
         self._vary, self._otherwise = vary, otherwise
-        self._plans: dict[Any, Any] = {}
+        self._plans = plan_store()
         self._seen_once: BoundedDict[None] = BoundedDict()
         self._launches = 0
-        _all_plans.append(self._plans)
 
     def or_else(self, otherwise: Callable[[Declined, Args, Kwargs], Any]) -> "Replayed":
         """One that hands on the calls which the function declines."""
@@ -81,7 +92,7 @@ class Replayed:
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         runtime, found = context._embedded, None
         if state.recording is None and state.interop is None and runtime is not None:
-            # As `_look_up` does, but the embedded device's blocks need no call to find.
+            # As `look_up` does, but the embedded device's blocks need no call to find.
             key: list[Any] = [runtime, _default_dtype(), *kwargs]
             tensors: list[Any] = []
             blocks: dict[Any, int] = {}
@@ -113,7 +124,7 @@ class Replayed:
         if found is None:
             space = state.direct or runtime.space
             try:
-                signature, tensors, blocks = _look_up(runtime, space.block_of, args, kwargs)
+                signature, tensors, blocks = look_up(runtime, space.block_of, args, kwargs)
             except Unplannable:
                 signature, plan = None, False
             else:
@@ -139,7 +150,7 @@ class Replayed:
 
     def _record(self, runtime: Runtime, block_of: Any, args: Args, kwargs: Kwargs) -> Any:
         plans = self._plans
-        signature, tensors, blocks = _look_up(runtime, block_of, args, kwargs)
+        signature, tensors, blocks = look_up(runtime, block_of, args, kwargs)
         state.recording = recording = Recording()
         try:
             result = self._function(*args, **kwargs)
@@ -150,7 +161,7 @@ class Replayed:
             plans.clear()
             self._launches = len(recording.launches)
         plans[signature] = False
-        after, _, blocks_after = _look_up(runtime, block_of, args, kwargs)
+        after, _, blocks_after = look_up(runtime, block_of, args, kwargs)
         # An `out=` argument that was resized cannot be replayed.
         if recording.replayable and after == signature and blocks_after == blocks:
             try:
@@ -165,7 +176,7 @@ class Replayed:
 replayed = Replayed
 
 
-def _look_up(
+def look_up(
     runtime: Runtime, block_of: Any, args: Args, kwargs: Kwargs
 ) -> tuple[Any, list[Any], dict[Any, int]]:
     key: list[Any] = [runtime, _default_dtype(), *kwargs]

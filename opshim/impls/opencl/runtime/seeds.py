@@ -8,18 +8,21 @@ import torch
 from opshim.impls.opencl.runtime.context import no_replay, state
 from opshim.impls.opencl.runtime.recording import Varying
 
+_SEED = struct.Struct("2q")
 _CPU = torch.device("cpu")
 
 
-def draw(count: int, generator: Any = None) -> bytes:
-    """The same bytes as so many single draws would give."""
-    words = torch.empty(2 * count, dtype=torch.int64, device=_CPU).random_(generator=generator)
-    return struct.pack(f"{2 * count}q", *words.tolist())
+def draw(count: int, generator: Any = None) -> list[Varying]:
+    """The same seeds as so many single draws would give."""
+    if not count:
+        return []
+    words = torch.empty(count, 2, dtype=torch.int64, device=_CPU).random_(generator=generator)
+    return [Varying(_SEED.pack(*pair)) for pair in words.tolist()]
 
 
 def seed(generator: Any = None) -> Varying:
     """A kernel's argument. Only a compiled graph's plan knows to draw it again."""
-    drawn, recording = Varying(draw(1, generator)), state.recording
+    drawn, recording = draw(1, generator)[0], state.recording
     if recording is None or recording.seeds is None or generator is not None:
         no_replay()
     else:
