@@ -3,7 +3,9 @@
 Nothing here imports Dynamo, which takes longer than importing torch. Each change waits for it.
 """
 
+import builtins
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
@@ -24,6 +26,7 @@ SUPPORTED = torch.__version__ >= "2.11"
 Compiler = Callable[..., Callable[..., Any]]
 
 _log = logging.getLogger(__name__)
+_MOST_TRIES = 3
 _OWN_FILES = str(FOLDER / "_")[:-1]
 # These call the user's code, which is still to be compiled.
 _RELAYS = tuple(
@@ -36,11 +39,12 @@ class Uncompilable(BaseException):
     """Ends the compilation of a frame. Dynamo would catch an `Exception`, and trace on."""
 
 
-class _Postponed(Uncompilable):
-    """The frame runs eagerly this once."""
+class Postponed(Uncompilable):
+    """The frame runs eagerly this time, and is tried again a few times."""
 
 
-def _when_imported(stack: ExitStack, install: Callable[[ExitStack, Any], None]) -> None:
+def when_imported(stack: ExitStack, install: Callable[[ExitStack, Any], None]) -> None:
+    """Calls `install` with Dynamo and a stack for its changes, which closes with `stack`."""
     late = stack.enter_context(ExitStack())
     on_import(stack, ["torch._dynamo"], lambda dynamo: install(late, dynamo))
 
@@ -68,7 +72,7 @@ def skip_own_frames(stack: ExitStack) -> None:
                 return _skipped(dynamo, for_good=True)
             return original(self, frame, *rest)
 
-    _when_imported(stack, install)
+    when_imported(stack, install)
 
 
 def name_backend(stack: ExitStack, name: str, compiler: str) -> None:
@@ -79,7 +83,7 @@ def name_backend(stack: ExitStack, name: str, compiler: str) -> None:
         known.setdefault(name, EntryPoint(name, compiler, "torch_dynamo_backends"))
         record(late, f"torch.compile's backend {name}", known.pop, name)
 
-    _when_imported(stack, install)
+    when_imported(stack, install)
 
 
 def replace_inductor(stack: ExitStack, wanted: Callable[[GraphModule], bool], by: Compiler) -> None:
@@ -100,6 +104,7 @@ def fall_back_to_eager(
     `vet` sees each tensor of a frame, and may raise `Uncompilable`.
     """
     failed: set[CodeType] = set()
+    tries: Counter[CodeType] = Counter()
 
     def install(late: ExitStack, dynamo: Any) -> None:
         @around(late, dynamo.convert_frame.CatchErrorsWrapper, "__call__")
@@ -108,14 +113,15 @@ def fall_back_to_eager(
             if code not in failed:
                 try:
                     return original(self, frame, *rest)
-                except _Postponed:
-                    _log.debug("%s is not compiled yet", code.co_name)
                 except (Uncompilable, dynamo.exc.TorchDynamoException) as error:
                     # An export has no eager form.
                     if not _is_optional(self) and not isinstance(error, Uncompilable):
                         raise
-                    failed.add(code)
-                    tell(code, getattr(error, "inner_exception", error))
+                    tries[code] += 1
+                    _log.debug("%s was not compiled", code.co_name, exc_info=error)
+                    if not isinstance(error, Postponed) or tries[code] == _MOST_TRIES:
+                        failed.add(code)
+                        tell(code, getattr(error, "inner_exception", error))
             _excuse_fullgraph(dynamo)
             return _skipped(dynamo, for_good=False)
 
@@ -130,7 +136,7 @@ def fall_back_to_eager(
                 vet(tensor)
             return original(self, graph, *rest)
 
-    _when_imported(stack, install)
+    when_imported(stack, install)
 
 
 def postpone(stack: ExitStack, is_unsettled: Callable[[Tensor], bool]) -> None:
@@ -140,11 +146,11 @@ def postpone(stack: ExitStack, is_unsettled: Callable[[Tensor], bool]) -> None:
         @around(late, dynamo.variables.builder.VariableBuilder, "wrap_tensor")
         def wrap_tensor(original: Any, self: Any, tensor: Tensor) -> Any:
             if is_unsettled(tensor):
-                raise _Postponed
+                raise Postponed("it uses a weight that stays on the CPU")
             return original(self, tensor)
 
     if SUPPORTED:
-        _when_imported(stack, install)
+        when_imported(stack, install)
 
 
 def compile_all_modules(stack: ExitStack, call: Callable[..., Any]) -> None:
@@ -159,7 +165,8 @@ def call_uncompiled(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> An
 def module_caller(kind: type, backend: str) -> Callable[..., Any]:
     """A compiled `call_uncompiled` with code of its own, which is not taken for opshim's."""
     code = call_uncompiled.__code__.replace(co_filename="<compiled model>", co_name=kind.__name__)
-    return torch.compile(FunctionType(code, {"__name__": "compiled_model"}), backend=backend)
+    names = {"__name__": "compiled_model", "__builtins__": vars(builtins)}
+    return torch.compile(FunctionType(code, names), backend=backend)
 
 
 def _is_optional(converter: Any) -> bool:

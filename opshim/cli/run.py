@@ -27,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave native ops unwatched and at full speed; gaps are still filled and counted",
     )
     parser.add_argument(
+        "--compile",
+        action="store_true",
+        help="on the OpenCL device, compile each model as torch.compile would",
+    )
+    parser.add_argument(
         "--no-children",
         action="store_true",
         help="leave alone the Python programs that the script starts, which otherwise follow it",
@@ -91,4 +96,4 @@ def run(args: argparse.Namespace) -> int:
 
     options = {"trace": not args.no_trace, "verify": args.verify or False}
     settings = {"backend": args.backend, "emulate": profile, "children": not args.no_children}
-    return runner.run(args.program, deliver, options=options, **settings)
+    return runner.run(args.program, deliver, options=options, compiles=args.compile, **settings)

@@ -51,7 +51,7 @@ def install(stack: ExitStack, router: Router) -> None:
         mixed_precision.install(stack, offloader)
         tensor_methods.install(stack, backend)
         eager_fallbacks.install(stack, backend)
-        compiling.serve(stack, router)
+        compiling.switch_off_on_old_torch(stack, backend)
         hub_kernels.install(stack, backend.device_type)
         safetensors_files.install(stack, backend.device_type)
         flex_attention.run_unfused(stack, backend.device_type)

@@ -1,6 +1,7 @@
 """`torch.compile` for the OpenCL device. docs/compile.md describes how a graph runs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch.fx import GraphModule
@@ -9,17 +10,27 @@ from opshim._torch import dynamo
 from opshim.devices.opencl import DEVICE_TYPE
 from opshim.routing import Router
 
-#: While a patch is open, it holds what stands for the router of the running code.
-routers: list[Router] = []
+_routers: list[Callable[[], Router]] = []
 
 
-def is_for_the_device(graph: GraphModule) -> bool:
+def install(stack: ExitStack, current_router: Callable[[], Router]) -> None:
+    """Until `stack` closes, graphs on the device come here from the default backend too."""
+    _routers.append(current_router)
+    stack.callback(_routers.remove, current_router)
+    dynamo.replace_inductor(stack, _is_for_the_device, backend)
+
+
+def _current_router() -> Router | None:
+    return next((find() for find in _routers), None)
+
+
+def _is_for_the_device(graph: GraphModule) -> bool:
     return any(tensor.device.type == DEVICE_TYPE for tensor in dynamo.tensors_of(graph))
 
 
 def backend(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """`backend="opshim"`. Inductor's modes and options mean nothing here, and are accepted."""
-    if not is_for_the_device(graph):
+    if not _is_for_the_device(graph):
         return graph.forward
     # These import Dynamo and the kernels, which a program that compiles nothing need not wait for.
     from opshim._torch import aot
@@ -27,6 +38,6 @@ def backend(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Calla
 
     def lower(part: GraphModule) -> graphs.CompiledGraph:
         rewriting.finish(part)
-        return graphs.CompiledGraph(part, lambda: routers[-1] if routers else None)
+        return graphs.CompiledGraph(part, _current_router)
 
     return aot.compile_with(graph, inputs, rewriting.prepare, lower)

@@ -17,13 +17,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
 from opshim._base.patches import around, record
-from opshim._torch import function_modes, identity
+from opshim._torch import dynamo, function_modes, identity
 from opshim._torch.arguments import tensors_in
 from opshim.script import aliases
 from opshim.script.mixing import Mixer
@@ -49,6 +50,7 @@ class Adoption(TorchFunctionMode):
         around(self._hooks, nn.Module, "__call__")(self._call_module)
         if torch.distributed.is_available():
             around(self._hooks, nn.parallel.DistributedDataParallel, "__init__")(self._replicate)
+        dynamo.postpone(self._hooks, self._will_move)
         redirect.listener = self._retire
         self.__enter__()
         stack.callback(function_modes.withdraw, self)
@@ -73,7 +75,7 @@ class Adoption(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if self.state is State.RETIRED:
+        if self.state is State.RETIRED or is_dynamo_compiling():
             return func(*args, **kwargs)
         is_adopted = self.state is State.ADOPTED
         result = self._mixer.call(func, args, kwargs) if is_adopted else func(*args, **kwargs)
@@ -109,6 +111,11 @@ class Adoption(TorchFunctionMode):
             hook = register_optimizer_step_pre_hook(_move_optimizer_state)
             record(self._hooks, "optimizer step pre-hook", hook.remove)
         return self.state is State.ADOPTED
+
+    def _will_move(self, tensor: Tensor) -> bool:
+        """Whether it is a weight that an eager call will move, and a compiled one would not."""
+        is_weight = isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
+        return self.state is not State.RETIRED and is_weight and tensor.is_cpu
 
     def _may_move(self, weights: Iterable[Tensor]) -> bool:
         if any(map(aliases.must_stay, weights)):
@@ -166,17 +173,24 @@ class Adoption(TorchFunctionMode):
         if self._mixer.arrays.loans:
             with identity.without_functions():
                 self._mixer.arrays.recall()
+        if is_dynamo_compiling():  # Its weights are in place, or the frame would be postponed.
+            if self.state is State.ADOPTED and next(module.parameters(), None) is not None:
+                args, kwargs = self._as_inputs(args, kwargs)
+            return original(module, *args, **kwargs)
         placed = self._adopt(module)
         if self.state is State.RETIRED:
             self._retire()
         if self.state is not State.ADOPTED:
             return original(module, *args, **kwargs)
         if placed:
-            args = tuple(map(self._as_input, args))
-            kwargs = {name: self._as_input(value) for name, value in kwargs.items()}
+            args, kwargs = self._as_inputs(args, kwargs)
         # The mode is off on other threads, and while backward recomputes a checkpoint.
         with nullcontext() if function_modes.is_active(self) else self:
             return original(module, *args, **kwargs)
+
+    def _as_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        moved = {name: self._as_input(value) for name, value in kwargs.items()}
+        return tuple(map(self._as_input, args)), moved
 
     def _as_input(self, value: Any) -> Any:
         # Containers are left as they are: the module may fill a list or a cache that it is given.

@@ -1,5 +1,6 @@
 """`opshim run --compile`: each model on the OpenCL device is compiled when it is first called."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
@@ -12,7 +13,10 @@ from opshim._torch import dynamo
 from opshim.devices.opencl import DEVICE_TYPE
 
 
-def install(stack: ExitStack) -> None:
+def install(stack: ExitStack, device: torch.device) -> None:
+    if device.type != DEVICE_TYPE:
+        why = f"--compile needs the OpenCL device, so the script runs eagerly on {device}"
+        return print(f"opshim: {why}", file=sys.stderr)
     # One for each class, because Dynamo keeps only a few graphs for one function.
     compiled: Callable[[type], Any] = cache(lambda kind: dynamo.module_caller(kind, "opshim"))
 

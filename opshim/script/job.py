@@ -60,6 +60,8 @@ class Job:
     found_none: bool = False
     #: Whether Python processes that the script starts as programs join the job.
     children: bool = True
+    #: Whether each model on the OpenCL device is compiled.
+    compiles: bool = False
 
     @property
     def is_audit(self) -> bool:

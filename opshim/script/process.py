@@ -21,7 +21,7 @@ from opshim._base.patches import around, replace
 from opshim._torch.python_device import slot_is_taken
 from opshim.backends import registry
 from opshim.report import Report, Row
-from opshim.script import children
+from opshim.script import children, compiling
 from opshim.script.job import Job
 from opshim.script.originals import keep_originals
 from opshim.script.program import describe_failure
@@ -57,6 +57,8 @@ class Process:
             )
 
         self.adoption = steer(stack, self.device)
+        if job.compiles:
+            compiling.install(stack, self.device)
         self._answer_for_opshim()
         self._follow_workers()
         self.limit = None if job.steps is None else StepLimit(stack, job, self._save_last)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from opshim._base.patches import around, replace
+from opshim._torch import dynamo_cuda
 from opshim._torch.builtin_functions import device_taking_functions, keep_scriptable
 from opshim._torch.function_modes import DeviceContext
 from opshim.backends.registry import specs
@@ -69,6 +70,8 @@ def install(stack: ExitStack, redirect: Redirect) -> None:
     _device_types(stack, redirect)
     if redirect.device.type != "cuda":
         _cuda_methods(stack, redirect)
+    if redirect.device.type == "opencl":
+        dynamo_cuda.follow_redirect(stack, redirect.device)
 
 
 def _factories(stack: ExitStack, redirect: Redirect) -> None:

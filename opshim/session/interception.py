@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opshim import compat
+from opshim import compat, compiler
 from opshim._torch import mode_faults
 from opshim._torch.dispatcher import EXPLICIT, IMPLICIT, Kernel, Kernels, has_kernel
 from opshim._torch.imports import watch_imports
@@ -51,6 +51,7 @@ class _Interception:
             from opshim.devices import opencl
 
             opencl.install(stack, partial(_serve_declined, router))
+            compiler.install(stack, partial(scopes.router_for, backend))
 
     def serve(self, router: Router) -> None:
         """Add what one patch needs. It stays to the end, and lets other patches' calls through."""
