@@ -352,10 +352,20 @@ def test_compiled_code_runs_eagerly_with_one_warning(device):
         for _ in range(2):
             close(compiled(x.to(device)), expected)
             close(earlier(x.to(device)), x.sin() + 1)
-    assert len([w for w in caught if "runs eagerly" in str(w.message)]) == 1
+    assert len([w for w in caught if "runs eagerly" in str(w.message)]) == (device.type != "opencl")
     graphs = []
     torch.compile(lambda t: t + 1, backend=lambda graph, _: graphs.append(graph) or graph)(x)
     assert graphs, "compilation must work again after the block"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older releases run all of it eagerly")
+def test_compiled_code_on_the_cpu_is_left_to_torch(device, patched):
+    graphs, x = [], torch.randn(3)
+    compiled = torch.compile(
+        lambda t: t.sin() + torch.ones(3), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    close(compiled(x), x.sin() + 1)
+    assert len(graphs) == 1
 
 
 def test_sparse_tensors_stay_on_the_cpu_and_work(device, patched):

@@ -21,7 +21,8 @@ class Net(nn.Module):
     def forward(self, x):
         x, offset = self.layers(x), torch.ones(4)
         if x.is_cuda and sys.argv[1] == "named":
-            offset = offset.cuda() * torch.ones(4, device="cuda" if torch.cuda.is_available() else "")
+            home = "cuda" if torch.cuda.is_available() else "cpu"
+            offset = offset.cuda() * torch.ones(4, device=home)
         return (x * 2 + (offset if sys.argv[1] == "named" else 1)).relu()
 
 
