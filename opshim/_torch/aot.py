@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch.partitioners import default_partition
 from torch._inductor import config as inductor
 from torch.fx import GraphModule, Node
@@ -25,6 +25,7 @@ aten = torch.ops.aten
 Boxed = Callable[[list[Any]], Any]
 
 _ABOVE_KERNELS = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+_merge_view_inputs = runtime_wrappers.merge_view_inputs
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _RESAMPLERS = (
     *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
@@ -37,11 +38,19 @@ def compile_with(
     inputs: Sequence[Any],
     prepare: Callable[[GraphModule], None],
     lower: Callable[[GraphModule], Boxed],
-) -> Callable[..., Any]:
-    """`prepare` may change the graph while it is still whole, and `lower` makes each part callable.
+) -> tuple[Callable[..., Any] | None, list[int]]:
+    """The compiled graph, or None if it writes to inputs that overlap. And which it writes to.
+
+    `prepare` may change the graph while it is still whole, and `lower` makes each part callable.
 
     What `lower` returns takes its arguments as one list, which it may empty.
     """
+    written: list[int] = []
+
+    def first(module: GraphModule, _: Any) -> Boxed:
+        known = torch._guards.TracingContext.get().fw_metadata.input_info  # type: ignore[union-attr]
+        written.extend(i for i, each in enumerate(known[-len(inputs) :]) if each.mutates_data)
+        return part(module, _)
 
     def part(module: GraphModule, _: Any) -> Boxed:
         run: Any = lower(module)
@@ -50,7 +59,7 @@ def compile_with(
 
     def whole(module: GraphModule, _: Any) -> Boxed:
         prepare(module)
-        return part(module, _)
+        return first(module, _)
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         prepare(joint)
@@ -65,7 +74,8 @@ def compile_with(
         return forward, backward
 
     compiler = aot_autograd(
-        fw_compiler=part,
+        fw_compiler=first,
+        bw_compiler=part,
         inference_compiler=whole,
         partition_fn=partition,
         keep_inference_input_mutations=True,
@@ -74,8 +84,28 @@ def compile_with(
     no_donations = mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
     # Else a random op that no result needs is dropped, and every later draw differs from eager's.
     every_draw = inductor.patch(fallback_random=True)
-    with shortcuts.capturing(), _whole_resampling(), every_draw, no_donations:
-        return compiler(graph, inputs)
+    no_overlap = mock.patch.object(runtime_wrappers, "merge_view_inputs", _refusing_overlap)
+    with (
+        suppress(_Overlapping),
+        shortcuts.capturing(),
+        _whole_resampling(),
+        every_draw,
+        no_donations,
+        no_overlap,
+    ):
+        return compiler(graph, inputs), written
+    return None, written
+
+
+class _Overlapping(Exception):
+    pass
+
+
+def _refusing_overlap(*args: Any, **kwargs: Any) -> Any:
+    merged = _merge_view_inputs(*args, **kwargs)
+    if merged[-1] is not None:
+        raise _Overlapping
+    return merged
 
 
 def _draws(node: Node) -> bool:

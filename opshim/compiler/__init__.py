@@ -34,10 +34,11 @@ def backend(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Calla
         return graph.forward
     # These import Dynamo and the kernels, which a program that compiles nothing need not wait for.
     from opshim._torch import aot
-    from opshim.compiler import graphs, rewriting
+    from opshim.compiler import aliasing, graphs, rewriting
 
     def lower(part: GraphModule) -> graphs.CompiledGraph:
         rewriting.finish(part)
         return graphs.CompiledGraph(part, _current_router)
 
-    return aot.compile_with(graph, inputs, rewriting.prepare, lower)
+    compiled, written = aot.compile_with(graph, inputs, rewriting.prepare, lower)
+    return aliasing.guarded(compiled, graph.forward, written)

@@ -48,8 +48,15 @@ def prepare(module: GraphModule) -> None:
 
 def finish(module: GraphModule) -> None:
     """For one part, whose outputs are now known."""
-    for node in list(module.graph.nodes):
+    graph, output = module.graph, module.graph.output_node()
+    for node in list(graph.nodes):
         if node.target in (aten.view.default, aten._unsafe_view.default):
+            if node.target is aten._unsafe_view.default and output in node.users:
+                # Autograd forbids writing to a view that leaves the graph.
+                with graph.inserting_before(output):
+                    plain = graph.call_function(aten.detach.default, (node,))
+                plain.meta["val"] = node.meta["val"]
+                output.replace_input_with(node, plain)
             # A kernel may lay its result out otherwise than its fake did.
             node.target = aten.reshape.default
         elif node.target is _FUNCTIONAL_NORM:

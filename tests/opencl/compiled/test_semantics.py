@@ -115,15 +115,24 @@ def test_a_plan_follows_aliasing_offsets_and_numbers(device, session):
 
     compiled, base = torch.compile(update), torch.randn(12)
     ours = base.to(device)
-    for start, other, rate in [(0, 4, 2)] * 3 + [
-        (4, 8, 2),
-        (0, 0, 2),
-        (8, 0, 0.5),
-        (8, 0, -1.0),
-    ] * 2:
+    for start, other, rate in [(0, 4, 2)] * 3 + [(4, 8, 2), (8, 0, 0.5), (8, 0, -1.0)] * 3:
         found = compiled(ours[start : start + 4], ours[other : other + 4], rate)
         expected = update(base[start : start + 4], base[other : other + 4], rate)
         torch.testing.assert_close([found.cpu(), ours.cpu()], [expected, base])
+
+
+@pytest.mark.parametrize("starts", [(4, 4, 1), (1, 4, 1)], ids=["later", "at once"])
+def test_a_write_is_seen_through_another_input(device, session, starts):
+    def update(target, other):
+        target.mul_(2)
+        return other + 1
+
+    compiled, base = torch.compile(update), torch.randn(8)
+    ours = base.to(device)
+    with pytest.warns(match="shares memory"):
+        for start in starts:
+            found = compiled(ours[:4], ours[start : start + 4])
+            torch.testing.assert_close(found.cpu(), update(base[:4], base[start : start + 4]))
 
 
 def test_results_are_fresh_and_memory_is_given_back(device, session):
@@ -160,6 +169,13 @@ def test_strides_that_an_op_sees_are_eagers(device, session):
         return windows + 1, torch.view_as_complex((x * 3).reshape(-1, 2)).conj() * 1j
 
     assert_as_eager(device, framed, normal(3, 4))
+
+
+def test_a_result_may_be_written_to(device, session):
+    compiled = torch.compile(lambda x: x.sin().t().reshape(-1))
+    for x in torch.randn(CALLS, 3, 5, requires_grad=True):
+        (found,) = torch.autograd.grad(compiled(x.to(device)).mul_(2).sum(), x)
+        torch.testing.assert_close(found, 2 * x.cos())
 
 
 def test_backward_may_run_twice(device, session):
