@@ -17,11 +17,16 @@ def install(stack: ExitStack, current_router: Callable[[], Router]) -> None:
     """Until `stack` closes, graphs on the device come here from the default backend too."""
     _routers.append(current_router)
     stack.callback(_routers.remove, current_router)
-    dynamo.replace_inductor(stack, _is_for_the_device, backend)
+    dynamo.replace_inductor(stack, _is_ours, backend)
 
 
 def _current_router() -> Router | None:
     return next((find() for find in _routers), None)
+
+
+def _is_ours(graph: GraphModule) -> bool:
+    # A model makes small constants on the CPU between graph breaks, and C++ is slow to build.
+    return _is_for_the_device(graph) or not graph.graph.find_nodes(op="placeholder")
 
 
 def _is_for_the_device(graph: GraphModule) -> bool:
