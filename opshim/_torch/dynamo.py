@@ -6,7 +6,7 @@ Nothing here imports Dynamo, which takes longer than importing torch. Each chang
 import builtins
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from importlib import import_module
 from importlib.metadata import EntryPoint
@@ -97,11 +97,15 @@ def replace_inductor(stack: ExitStack, wanted: Callable[[GraphModule], bool], by
 
 
 def fall_back_to_eager(
-    stack: ExitStack, vet: Callable[[Tensor], None], tell: Callable[[CodeType, BaseException], None]
+    stack: ExitStack,
+    vet: Callable[[Tensor], None],
+    may_ignore: Callable[[BaseException], None],
+    tell: Callable[[CodeType, BaseException], None],
 ) -> None:
     """Until `stack` closes, a frame that fails to compile runs eagerly, and `tell` hears why.
 
-    `vet` sees each tensor of a frame, and may raise `Uncompilable`.
+    `vet` sees each tensor of a frame, and may raise `Uncompilable`. `may_ignore` sees each error
+    that Dynamo has wrapped, and raises one that must reach the user.
     """
     failed: set[CodeType] = set()
     tries: Counter[CodeType] = Counter()
@@ -113,10 +117,12 @@ def fall_back_to_eager(
             if code not in failed:
                 try:
                     return original(self, frame, *rest)
-                except (Uncompilable, dynamo.exc.TorchDynamoException) as error:
+                except (Uncompilable, Exception) as error:
                     # An export has no eager form.
                     if not _is_optional(self) and not isinstance(error, Uncompilable):
                         raise
+                    for cause in _causes(error):
+                        may_ignore(cause)
                     tries[code] += 1
                     _log.debug("%s was not compiled", code.co_name, exc_info=error)
                     if not isinstance(error, Postponed) or tries[code] == _MOST_TRIES:
@@ -167,6 +173,12 @@ def module_caller(kind: type, backend: str) -> Callable[..., Any]:
     code = call_uncompiled.__code__.replace(co_filename="<compiled model>", co_name=kind.__name__)
     names = {"__name__": "compiled_model", "__builtins__": vars(builtins)}
     return torch.compile(FunctionType(code, names), backend=backend)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
 
 
 def _is_optional(converter: Any) -> bool:

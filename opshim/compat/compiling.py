@@ -13,7 +13,7 @@ from opshim._torch.dispatcher import private_device_type
 from opshim.backends import live
 from opshim.compat.offload.tensors import OffloadedTensor
 from opshim.devices.opencl import DEVICE_TYPE
-from opshim.routing.failures import message_of
+from opshim.routing.failures import message_of, raise_if_signalled
 
 
 class _OtherBackend(dynamo.Uncompilable):
@@ -50,7 +50,7 @@ def install(stack: ExitStack, is_traced: Callable[[], bool]) -> None:
                 next((b.name for b in live.present() if b.device_type == kind), kind)
             )
 
-    dynamo.fall_back_to_eager(stack, vet, tell)
+    dynamo.fall_back_to_eager(stack, vet, raise_if_signalled, tell)
     dynamo.skip_own_frames(stack)
 
 

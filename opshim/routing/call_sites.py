@@ -98,6 +98,8 @@ def _phase_of(filename: str, function: str) -> int:
 
 def follow_optimizers(stack: ExitStack) -> None:
     def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # There is no frame to look at.
+            return None
         _stepping.code = sys._getframe(1).f_code
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": _outside_the_step(kwargs["closure"])}

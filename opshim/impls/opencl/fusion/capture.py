@@ -42,15 +42,18 @@ class Capture(Recording):
         """Closes one op of the graph, which may have written its own blocks and `written`."""
         fresh = reversed(self.fresh)
         own = {next(fresh) for _ in range(len(self.fresh) - self._blocks)}.union(written)
+        # Views and sizes do not count, so that a graph with symbolic sizes is fused in the same way.
+        self._ops += self._launches < len(self.launches)
         while self._launches < len(self.launches):
             step = self._loops.pop(self._launches, None)
             if step is None:
                 launch = self.launches[self._launches]
                 blocks = frozenset(serial for _, serial in launch.blocks)
                 step = Step(self._ops, [launch], touched=(blocks, blocks & own))
+            step.op = self._ops
             self.steps.append(step)
             self._launches += len(step.launches or ())
-        self._ops, self._blocks = self._ops + 1, len(self.fresh)
+        self._blocks = len(self.fresh)
 
     def _note(self, name: str, first: int, args: Any, kwargs: Any) -> None:
         launches = self.launches[first:]

@@ -20,7 +20,7 @@ _MOST_STATEMENTS = 24
 # A fold keeps a part of the row in registers for each operand.
 _MOST_IN_A_FOLD = 6
 # A loop that runs later keeps its inputs alive for longer, so it moves by at most this many ops.
-_FARTHEST = 64
+_FARTHEST = 32
 # Division, and functions that cost more than loading their result.
 _COSTLY = re.compile(r"/|\b(?!(?:maximum|minimum|fabs|isnan|IS_NAN|LIT)\b)\w+\(")
 
