@@ -81,7 +81,9 @@ def compile_with(
         keep_inference_input_mutations=True,
     )
     # Inductor overwrites donated buffers, so torch would refuse a second backward pass.
-    no_donations = mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
+    no_donations: Any = mock.patch.object(
+        graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []
+    )
     # Else a random op that no result needs is dropped, and every later draw differs from eager's.
     every_draw = inductor.patch(fallback_random=True)
     no_overlap = mock.patch.object(runtime_wrappers, "merge_view_inputs", _refusing_overlap)

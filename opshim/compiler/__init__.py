@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from inspect import signature
 from typing import Any
 
-from torch.fx import GraphModule, Node
-from torch.nn import functional as F
+from torch.fx import GraphModule
 
 from opshim._torch import dynamo
 from opshim.devices.opencl import DEVICE_TYPE
@@ -35,19 +33,14 @@ def _is_for_the_device(graph: GraphModule) -> bool:
     return any(tensor.device.type == DEVICE_TYPE for tensor in dynamo.tensors_of(graph))
 
 
-def _is_better_as_it_is(node: Node) -> bool:
-    # An optimizer's ops take whole lists in one launch. A functional graph copies each tensor back.
-    if "_foreach_" in getattr(node.target, "__name__", ""):
-        return True
-    if node.target not in (F.embedding, F.embedding_bag):
-        return False
-    # A traced backward would give a dense gradient.
-    return bool(signature(node.target).bind(*node.args, **node.kwargs).arguments.get("sparse"))
+def _is_an_optimizer(graph: GraphModule) -> bool:
+    """Its ops take whole lists in one launch. A functional graph would copy each tensor back."""
+    return any("_foreach_" in getattr(node.target, "__name__", "") for node in graph.graph.nodes)
 
 
 def backend(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """`backend="opshim"`. Inductor's modes and options mean nothing here, and are accepted."""
-    if not _is_for_the_device(graph) or any(map(_is_better_as_it_is, graph.graph.nodes)):
+    if not _is_for_the_device(graph) or _is_an_optimizer(graph):
         return graph.forward
     # These import Dynamo and the kernels, which a program that compiles nothing need not wait for.
     from opshim._torch import aot

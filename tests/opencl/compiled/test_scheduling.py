@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -57,7 +58,8 @@ class Machine:
     def statements(self, statements, known):
         for each in statements:
             inputs = [self.load(a, known) for name, a in each.arguments.items() if name != "out"]
-            self.store(each.arguments["out"], mix(int(each.body), inputs), known, each.stored)
+            value = inputs[0] if each.copies else mix(int(each.body), inputs)
+            self.store(each.arguments["out"], value, known, each.stored)
 
     def load(self, access, known):
         return known.get(access.place, self.memory[access.block][addresses(self.shape, access)])
@@ -123,6 +125,7 @@ def program(seed):
             body = Statement(
                 str(op), {"out": out, **inputs}, torch.float32, "", None, frozenset(["out"])
             )
+            body = replace(body, copies=len(inputs) == 1 and choose.random() < 0.4)
             steps.append(Step(op, ["a launch"], shape, (body,)))
         made.append(target)
     return steps, next(fresh), {made[-1], choose.choice(made)}

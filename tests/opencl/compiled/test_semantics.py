@@ -178,13 +178,6 @@ def test_a_result_may_be_written_to(device, session):
         torch.testing.assert_close(found, 2 * x.cos())
 
 
-def test_a_sparse_gradient_stays_sparse(device, session):
-    table = nn.Embedding(5, 4, sparse=True).to(device)
-    torch.compile(lambda rows: table(rows) * 2)(torch.tensor([1, 3]).to(device)).sum().backward()
-    assert table.weight.grad.is_sparse
-    assert table.weight.grad.to_dense()[:, 0].tolist() == [0, 2, 0, 2, 0]
-
-
 def test_backward_may_run_twice(device, session):
     compiled = torch.compile(lambda x: x.sin().sin().sum())
     x = torch.randn(5).to(device).requires_grad_()

@@ -10,7 +10,7 @@ import torch
 
 from opshim.impls.opencl.codegen.folds import Pass
 from opshim.impls.opencl.codegen.operands import Argument, Bound
-from opshim.impls.opencl.codegen.statements import Temporary
+from opshim.impls.opencl.codegen.statements import Temporary, converted
 from opshim.impls.opencl.fusion.steps import (
     NO_BLOCK,
     Access,
@@ -42,7 +42,7 @@ class Capture(Recording):
         """Closes one op of the graph, which may have written its own blocks and `written`."""
         fresh = reversed(self.fresh)
         own = {next(fresh) for _ in range(len(self.fresh) - self._blocks)}.union(written)
-        # Views and sizes do not count, so that a graph with symbolic sizes is fused in the same way.
+        # Views and sizes do not count, so that symbolic sizes change nothing in the fusion.
         self._ops += self._launches < len(self.launches)
         while self._launches < len(self.launches):
             step = self._loops.pop(self._launches, None)
@@ -87,7 +87,8 @@ class Capture(Recording):
         if _TIED.search(text) or not roles <= {"read", "write", "update"}:
             return None
         stored = frozenset(n for n, v in arguments.items() if type(v) is Access and v.stores)
-        whole = Statement(body, arguments, compute, needed_helpers(text, helpers), checks, stored)
+        helpers, copies = needed_helpers(text, helpers), _copies(body, arguments, compute)
+        whole = Statement(body, arguments, compute, helpers, checks, stored, copies)
         return Step(self._ops, None, tuple(shape), (whole,))
 
     def _fold(
@@ -138,3 +139,9 @@ class Capture(Recording):
             else:
                 found[name] = scalar(value, compute) if isinstance(value, float) else value
         return found
+
+
+def _copies(body: str, arguments: Arguments, compute: torch.dtype) -> bool:
+    """Whether this is the loop of `elementwise.move`."""
+    is_alike = [access.dtype for access in accesses_in(arguments)] == [compute] * 2
+    return is_alike and body == f"out = {converted(converted('a', compute), compute)};"

@@ -73,6 +73,8 @@ def _emit_fold(step: Step, own: Fold) -> None:
         apply += along.of(step.after_apply)
     outer = rows.rename(own.outer, frozenset())[1]
     finish = f"{{ {own.finish} }}\n{rows.publish(own.outer)}{rows.of(step.after_finish)}"
+    settings = _settings(step.parts)
+    settings["compute"] = own.compute
     order = {"fused_order": ramp(accesses_in(own.inner)[0].strides)}
     fold(
         step.shape,
@@ -82,7 +84,7 @@ def _emit_fold(step: Step, own: Fold) -> None:
         outer=outer | rows.arguments,
         apply=apply,
         finish=finish,
-        **_settings([own, *step.statements]) | {"compute": own.compute},
+        **settings,
     )
 
 

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
+from functools import partial
 
 from opshim.impls.opencl.fusion.reindexing import align, distinct_points
 from opshim.impls.opencl.fusion.steps import Access, Statement, Step, accesses_in
@@ -196,7 +197,7 @@ def _is_sound(step: Step) -> bool:
         along = [a for a in plain if any(a.strides[d] for d in fold.dims)]
         if len(along) > _MOST_IN_A_FOLD or any(access.block in places for access in plain):
             return False
-    parts = [*statements, *([fold] if fold else [])]
+    parts = step.parts
     helpers = sorted({part.helpers for part in parts}, key=len)
     types = {c_type(part.compute).compute for part in parts if part.helpers or part is fold}
     numbers = sum(isinstance(v, (int, bytes)) for s in statements for v in s.arguments.values())
@@ -214,7 +215,7 @@ def _without_dead_stores(steps: Iterable[Step], kept: Set[int]) -> list[Step]:
     live, found = set(kept), []
     for step in reversed(list(steps)):
         if step.launches is None:
-            step = _pruned(step, live)
+            step = _without_copies(_pruned(step, live))
         elif step.is_pointwise and not step.writes & live and not step.before[0].checks:
             continue
         if step.launches or step.before or step.fold:
@@ -227,7 +228,9 @@ def _pruned(step: Step, live: Set[int]) -> Step:
     def stored_of(arguments: dict[str, Access], later: set[object]) -> set[str]:
         return {n for n, a in arguments.items() if a.block in live and a.place not in later}
 
-    def prune(statements: Sequence[Statement], wanted: set[object], later: set[object]) -> tuple:  # type: ignore[type-arg]
+    def prune(
+        statements: Sequence[Statement], wanted: set[object], later: set[object]
+    ) -> tuple[Statement, ...]:
         """`wanted` are the places that the code after these reads, and `later` those it stores."""
         found = []
         for each in reversed(statements):
@@ -253,3 +256,22 @@ def _pruned(step: Step, live: Set[int]) -> Step:
         after_apply=after_apply,
         after_finish=prune(step.after_finish, set(), set()),
     )
+
+
+def _without_copies(step: Step) -> Step:
+    """Reads the source of each copy that is not stored.
+
+    A graph with symbolic sizes has more copies than one without, and should need no new program.
+    """
+    for index, each in enumerate(step.before):
+        if each.copies and not each.stored:
+            source, copy = sorted(accesses_in(each.arguments), key=lambda access: access.stores)
+            rest = step.changed(before=step.before[index + 1 :])
+            if not any(a.stores and a.block in (source.block, copy.block) for a in rest.accesses()):
+                rest = rest.moved(step.shape, partial(_redirected, copy, source))
+                return _without_copies(rest.changed(before=step.before[:index] + rest.before))
+    return step
+
+
+def _redirected(copy: Access, source: Access, access: Access) -> Access:
+    return source._replace(dtype=access.dtype) if access.place == copy.place else access

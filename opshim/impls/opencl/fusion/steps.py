@@ -67,6 +67,8 @@ class Statement:
     checks: str | None
     #: The results that go to memory. The others only feed later statements.
     stored: frozenset[str]
+    #: Whether its one result is its one input, unchanged.
+    copies: bool = False
 
     def moved(self, move: Move) -> Statement:
         return replace(self, arguments=_moved(self.arguments, move))
@@ -119,6 +121,10 @@ class Step:
     def statements(self) -> tuple[Statement, ...]:
         return self.before + self.after_apply + self.after_finish
 
+    @property
+    def parts(self) -> list[Statement | Fold]:
+        return [*self.statements, self.fold] if self.fold else [*self.statements]
+
     def accesses(self) -> list[Access]:
         groups = [each.arguments for each in self.statements]
         groups += [self.fold.inner, self.fold.outer] if self.fold else []
@@ -162,12 +168,14 @@ class Step:
     def changed(self, **fields: Any) -> Step:
         return replace(self, launches=None, **fields)
 
-    def moved(self, shape: tuple[int, ...], move: Move, dims: tuple[int, ...] = ()) -> Step:
+    def moved(
+        self, shape: tuple[int, ...], move: Move, dims: tuple[int, ...] | None = None
+    ) -> Step:
         """The same work over another index space, in which a fold reduces `dims`."""
         fold = self.fold
         if fold is not None:
             inner, outer = _moved(fold.inner, move), _moved(fold.outer, move)
-            fold = replace(fold, dims=dims, inner=inner, outer=outer)
+            fold = replace(fold, dims=fold.dims if dims is None else dims, inner=inner, outer=outer)
         parts = ("before", "after_apply", "after_finish")
         moved = {part: tuple(each.moved(move) for each in getattr(self, part)) for part in parts}
         return self.changed(shape=shape, fold=fold, **moved)
