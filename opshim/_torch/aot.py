@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch.partitioners import default_partition
 from torch._inductor import config as inductor
@@ -39,10 +40,9 @@ def compile_with(
     prepare: Callable[[GraphModule], None],
     lower: Callable[[GraphModule], Boxed],
 ) -> tuple[Callable[..., Any] | None, list[int]]:
-    """The compiled graph, or None if it writes to inputs that overlap. And which it writes to.
+    """The compiled graph, and the positions of the inputs that it writes. None if those overlap.
 
     `prepare` may change the graph while it is still whole, and `lower` makes each part callable.
-
     What `lower` returns takes its arguments as one list, which it may empty.
     """
     written: list[int] = []
@@ -80,23 +80,23 @@ def compile_with(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    # Inductor overwrites donated buffers, so torch would refuse a second backward pass.
-    no_donations: Any = mock.patch.object(
-        graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []
-    )
-    # Else a random op that no result needs is dropped, and every later draw differs from eager's.
-    every_draw = inductor.patch(fallback_random=True)
-    no_overlap = mock.patch.object(runtime_wrappers, "merge_view_inputs", _refusing_overlap)
-    with (
-        suppress(_Overlapping),
-        shortcuts.capturing(),
-        _whole_resampling(),
-        every_draw,
-        no_donations,
-        no_overlap,
-    ):
+    with suppress(_Overlapping), shortcuts.capturing(), _whole_resampling(), _as_in_eager_mode():
         return compiler(graph, inputs), written
     return None, written
+
+
+@contextmanager
+def _as_in_eager_mode() -> Iterator[None]:
+    with (
+        # Inductor overwrites donated buffers, so torch would refuse a second backward pass.
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
+        # Else a random op that no result needs is dropped, and every later draw differs.
+        inductor.patch(fallback_random=True),
+        # Replaying the views of a reshaped copy unlinks them, so autograd misses a write to one.
+        config.patch(view_replay_for_aliased_outputs=False),
+        mock.patch.object(runtime_wrappers, "merge_view_inputs", _refusing_overlap),
+    ):
+        yield
 
 
 class _Overlapping(Exception):

@@ -15,7 +15,6 @@ from opshim._torch import aot
 from opshim._torch.autocast import outside_autocast
 from opshim._torch.modes import without_torch_function
 from opshim.compiler import nodes
-from opshim.compiler.rewriting import EXACT_STRIDES
 from opshim.compiler.segments import Segment
 from opshim.routing import Router
 
@@ -34,10 +33,6 @@ class CompiledGraph:
             if node.op == "get_attr"
         }
         self._outputs = graph.output_node().args[0]
-        # Saved tensors have whatever strides the forward graph's kernels gave them.
-        self._exact = [
-            n for n in self._inputs if EXACT_STRIDES in n.meta and "primals" not in n.name
-        ]
         self._work = _host_first([node for node in graph.nodes if node.op == "call_function"])
         last = {each: node for node in self._work for each in (node, *node.all_input_nodes)}
         for each in graph.output_node().all_input_nodes:
@@ -73,8 +68,6 @@ class CompiledGraph:
         args.clear()  # So that backward can free each saved tensor after its last use.
         router = self._current_router()
         with without_torch_function():
-            for node in self._exact:
-                values[node] = nodes.as_traced(node, values[node])
             for segment in self._segments:
                 if single := segment.run(values, router):
                     self._divide(single)

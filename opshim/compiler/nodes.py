@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from opshim._torch.arguments import tensors_in
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
+from opshim._torch.strides import is_dense
 from opshim.compiler.rewriting import EXACT_STRIDES
 from opshim.devices.opencl import DEVICE_TYPE
 from opshim.impls.opencl.kernels import table
@@ -22,21 +23,21 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 def run(node: Node, values: Values) -> None:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     result = node.target(*args, **kwargs)  # type: ignore[operator]
-    values[node] = as_traced(node, result) if EXACT_STRIDES in node.meta else result
+    values[node] = _as_traced(node, result) if EXACT_STRIDES in node.meta else result
 
 
-def as_traced(node: Node, value: Any) -> Any:
+def _as_traced(node: Node, value: Any) -> Any:
     """The value with its dimensions in the trace's order, for an op that sees the strides."""
     fake = node.meta.get("val")
-    if not isinstance(fake, Tensor):
+    # A result that is not dense has the strides that its op was told to give it.
+    if not isinstance(fake, Tensor) or not is_dense(value):
         return value
     hints = [s if isinstance(s, int) else s.node.hint or 0 for s in fake.stride()]
     order = sorted(range(fake.dim()), key=lambda d: -hints[d])
     ordered = value.permute(order)
-    if ordered.is_contiguous() and not value.storage_offset():
+    if ordered.is_contiguous():
         return value
-    back = sorted(range(len(order)), key=order.__getitem__)
-    return ordered.clone(memory_format=torch.contiguous_format).permute(back)
+    return ordered.contiguous().permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 def written(node: Node) -> list[Node]:

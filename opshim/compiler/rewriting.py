@@ -26,7 +26,12 @@ _FUNCTIONAL_NORM = aten._native_batch_norm_legit_functional.default
 
 def prepare(module: GraphModule) -> None:
     """For the whole graph, before it is split into forward and backward."""
-    visible = {source(node) for node in module.graph.output_node().all_input_nodes}
+    results = module.graph.output_node().all_input_nodes
+    visible = {source(node) for node in results}
+    for node in results:
+        # AOTAutograd makes a result's view again from its strides, so it must never be a copy.
+        if source(node) is not node and node.meta.get("partitioner_tag") != "is_backward":
+            source(node).meta[EXACT_STRIDES] = True
     for node in list(module.graph.nodes):
         op = node.target
         if not isinstance(op, Op):

@@ -178,6 +178,30 @@ def test_a_result_may_be_written_to(device, session):
         torch.testing.assert_close(found, 2 * x.cos())
 
 
+def test_a_write_to_one_result_reaches_the_gradient_of_its_alias(device, session):
+    def views(x):
+        flat = (x * 2).t().flatten()
+        return flat, flat[None], flat[1:]
+
+    x = torch.randn(3, 5).to(device).requires_grad_()
+    _, whole, part = torch.compile(views)(x)
+    whole.mul_(3)
+    assert torch.autograd.grad(part.sum(), x)[0].flatten().tolist() == [0] + [6] * 14
+
+
+def test_a_result_that_views_an_input_or_a_convolution_stays_a_view(device, session):
+    def views(x, weight):
+        y = F.conv2d(x, weight)  # Its fake is contiguous, and the kernel's result channels-last.
+        return x[1:], y, y.flatten(1)[1:], y.reshape(-1)
+
+    compiled, weight = torch.compile(views), torch.randn(4, 4, 1, 1)
+    for x in torch.randn(CALLS, 3, 2, 2, 4).movedim(4, 2):
+        part, y, *flat = compiled((moved := x.to(device))[1:], weight.to(device))
+        expected = views(x[1:], weight)[1:]
+        torch.testing.assert_close([each.cpu() for each in (y, *flat)], list(expected))
+        assert part.data_ptr() == moved[2:].data_ptr()
+
+
 def test_backward_may_run_twice(device, session):
     compiled = torch.compile(lambda x: x.sin().sin().sum())
     x = torch.randn(5).to(device).requires_grad_()
