@@ -47,13 +47,16 @@ class Step:
 
     @contextmanager
     def compiled(self) -> Iterator[None]:
-        """With `model.compile()`, which `generate` heeds too. Dynamo keeps what it has compiled."""
-        self.model.compile()
-        self.is_compiled = True
+        """Dynamo keeps what it has compiled, from one such block to the next."""
+        model, self.is_compiled = self.model, True
+        if model.training:
+            self.model = torch.compile(model)  # `compile()` does nothing to a bare Sequential.
+        else:
+            model.compile()  # `generate` would go around a wrapper.
         try:
             yield
         finally:
-            del self.model._compiled_call_impl
+            self.model, model._compiled_call_impl = model, None
 
     def values(self, precision: str) -> list[Tensor]:
         """The gradients, or the logits of `decode`, from one seed and so with dropout on."""
