@@ -75,11 +75,12 @@ class Capture(Recording):
         helpers: str = "",
         vectorize: bool = True,
         general: bool = False,
+        steps: int = 1,
         more: Mapping[str, Argument] | None = None,
         **given: Argument,
     ) -> Step | None:
         arguments = self._described(shape, {**given, **(more or {})}, compute)
-        if arguments is None or not vectorize:
+        if arguments is None or not vectorize or steps > 1:
             return None
         temporaries = [v.expression for v in arguments.values() if isinstance(v, Temporary)]
         text = " ".join([body, *temporaries])
