@@ -5,7 +5,9 @@ The exit status is 1 if a model failed, a gradient is wrong, or an op ran on the
 """
 
 import argparse
+import contextlib
 import json
+import os
 import sys
 import tempfile
 import time
@@ -14,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from benchmarks import workloads
@@ -32,7 +35,8 @@ class Workers:
         """With `caches`, each keeps what it builds in a folder of its own there."""
         self._caches = {name: caches and str(caches / name) for name in names}
         self._pools = {name: ProcessPoolExecutor(1, worker.context()) for name in names}
-        self._failures = failures
+        self._processes = [pool.submit(os.getpid) for pool in self._pools.values()]
+        self._failures, self._is_killed = failures, False
 
     def call(self, at_once: int, method: str, *args: Any, only: str = "") -> dict[str, Any]:
         def one(name: str) -> Any:
@@ -40,6 +44,8 @@ class Workers:
                 cache = self._caches[name]
                 return self._pools[name].submit(case.call, name, cache, method, *args).result()
             except Exception as error:
+                if self._is_killed:
+                    return None
                 traceback.print_exc()
                 self._failures.append(f"FAILED: {name}, in {method or 'making'}: {error!r:.200}")
                 self._pools.pop(name).shutdown()
@@ -49,6 +55,15 @@ class Workers:
             found = dict(zip(names, threads.map(one, names), strict=True))
         print(f"{method or 'making'} {only}: {time.monotonic() - start:.0f} s", file=sys.stderr)
         return {name: found[name] for name in names if name in self._pools}
+
+    def kill(self) -> None:
+        """Ends the processes, and with them the calls that are under way."""
+        self._is_killed = True
+        for started in self._processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(started.result())
+                for each in (*process.children(recursive=True), process):
+                    each.kill()
 
     def close(self) -> None:
         for pool in self._pools.values():
@@ -82,19 +97,24 @@ def _measure(options: argparse.Namespace, caches: Path) -> dict[str, Any]:
     with ThreadPoolExecutor() as beside:
         # A cold step is mostly the driver's compiler on one core, so it need not run alone.
         started = [beside.submit(cold.call, 1, "first_step"), beside.submit(warm.call, 1, "")]
+        started.append(beside.submit(inductor.call, len(rivals), ""))
         models.call(len(_NAMES), "")
         columns = {"baseline_errors": models.call(room // 2, "check", False)}
         first_steps = [step for each in started for step in each.result().values() if step]
         first_steps += warm.call(1, "first_step").values()
         columns["baseline"] = models.call(1, "time")
-        theirs = beside.submit(inductor.call, room, "first_compiled_step", False)
+        since = time.monotonic()
+        theirs = beside.submit(inductor.call, len(rivals), "first_compiled_step", False)
         if options.compile:
             ours = models.call(room, "first_compiled_step", True)
             columns |= {"first_compiled_step": ours} if compiled_cold else {}
             columns["compiled_errors"] = models.call(room, "check_compiled")
         columns["errors"] = models.call(room, "check", True)
+        # It would disturb the timings, and by now it has taken longer than any first step of ours.
+        inductor.kill()
+        waited = time.monotonic() - since
     figures = {"torch": torch.__version__, "models": {}, "first_step": first_steps}
-    figures |= {"inductor": theirs.result(), "failures": failures}
+    figures |= {"inductor": theirs.result(), "inductor_limit": waited, "failures": failures}
     for each in (cold, warm, inductor):
         each.close()
     for name in columns["errors"]:

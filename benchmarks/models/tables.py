@@ -73,18 +73,24 @@ def _where(name: str, row: Figures, label: str) -> list[str]:
 
 
 def _first_compiled_steps(figures: Figures) -> dict[str, tuple[float, float]]:
-    """Ours and Inductor's, in seconds. One that was not timed, or that failed, is zero."""
+    """Ours and Inductor's, in seconds. For one that was cut short, the time until then."""
+    theirs = figures["inductor"]
     return {
-        name: (row.get("first_compiled_step") or 0, figures["inductor"].get(name) or 0)
+        name: (row["first_compiled_step"], theirs[name] or figures["inductor_limit"])
         for name, row in figures["models"].items()
+        if name in theirs
     }
 
 
 def _compiled(figures: Figures) -> Iterator[list[str]]:
-    for name, first in _first_compiled_steps(figures).items():
-        if (row := figures["models"][name]).get("compiled_errors"):
-            ratios = (_times(_ratio(row, ratio)) for ratio in _COMPILED)
-            yield [name, *ratios, *(f"{seconds:.0f}" if seconds else "" for seconds in first)]
+    first = _first_compiled_steps(figures)
+    for name, row in figures["models"].items():
+        if row.get("compiled_errors"):
+            cold = ["", ""]
+            if name in first:
+                over = "" if figures["inductor"][name] else "over "
+                cold = [f"{first[name][0]:.0f}", f"{over}{first[name][1]:.0f}"]
+            yield [name, *(_times(_ratio(row, ratio)) for ratio in _COMPILED), *cold]
 
 
 def _targets(figures: Figures) -> Iterator[list[str]]:
@@ -93,7 +99,7 @@ def _targets(figures: Figures) -> Iterator[list[str]]:
         return [found for row in rows for ratio in ratios if (found := _ratio(row, ratio))]
 
     mean, first = statistics.geometric_mean, figures["first_step"]
-    cold = [each for each in _first_compiled_steps(figures).values() if all(each)]
+    cold = _first_compiled_steps(figures).values()
     for label, values, join, most, unit in (
         ("Geometric mean of the library models", of(LIBRARIES, "Float32"), mean, 1.7, "×"),
         ("The worst of them", of(LIBRARIES, "Float32"), max, 2.5, "×"),

@@ -125,7 +125,7 @@ class Segment:
         if single:
             _log.debug("these ops of a compiled graph run by themselves: %s", single)
             return single
-        if sum(plan.launches for plan in self._plans.values() if plan) > _MOST_LAUNCHES:
+        if sum(plan.weight for plan in self._plans.values() if plan) > _MOST_LAUNCHES:
             self._plans.clear()
         try:
             self._plans[key] = GraphPlan(capture, arguments, [values[n] for n in self._outputs])

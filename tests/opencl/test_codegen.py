@@ -72,7 +72,8 @@ def test_every_kernel_seeks_each_of_its_tensors():
     for path in Path(opencl.__file__).parent.rglob("*.cl"):
         for kernel in path.read_text(encoding="utf-8").split("__kernel")[1:]:
             tensors = re.findall(r"\b(?:IN|OUT)(?:_RESTRICT)?\(\w+, (\w+)\)", kernel)
-            assert re.findall(r"SEEK\((\w+)\)", kernel) == tensors, path.name
+            sought = re.findall(r"SEEK\((\w+)\)|(\w+)_at_", kernel)  # or adds the offset itself
+            assert sorted(map("".join, sought)) == sorted(tensors), path.name
 
 
 def test_no_pointwise_literal_is_a_double():

@@ -82,7 +82,7 @@ class GraphPlan:
             _log.warning("a compiled graph is replayed without fusion: %s", reason)
         _log.debug("fused %d launches into %d", len(capture.launches), len(recording.launches))
         _reuse_buffers(recording, kept)
-        self.launches, self._seeds = len(recording.launches), len(capture.seeds)
+        self.weight, self._seeds = recording.weight, len(capture.seeds)
         blocks = [SimpleNamespace(serial=serial) for serial in arguments]
         self._plan = Plan(current(), recording, capture.seeds, blocks, results, consumes=True)
 

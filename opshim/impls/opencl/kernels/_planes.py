@@ -19,8 +19,8 @@ from opshim.impls.opencl.runtime.api import constant, limits, to_device
 
 Array = np.ndarray[Any, Any]
 
-# A launch plan keeps its tables. Larger ones, as for audio of every length, would add up.
-_KEPT_TABLE = 1 << 14
+# A launch plan keeps its tables. A few larger ones would use up all that plans may hold.
+_KEPT_TABLE = 1 << 20
 _BUNDLE = 4
 # Windows are short, and a loop unrolled for long ones spends its time deciding what is left over.
 ROLLED = '_Pragma("unroll 1")'
@@ -28,7 +28,7 @@ ROLLED = '_Pragma("unroll 1")'
 
 def table(values: Array, dtype: torch.dtype = torch.int32) -> Tensor:
     if len(values) <= _KEPT_TABLE:
-        return constant(values.tolist(), dtype)
+        return constant(np.ascontiguousarray(values), dtype)
     return to_device(torch.from_numpy(values).to(dtype))
 
 

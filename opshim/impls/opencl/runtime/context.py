@@ -22,8 +22,8 @@ from opshim.impls.opencl.runtime.recording import Recording
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Some drivers start no work until the queue is flushed.
-_FLUSH_EVERY = 16
+# Some drivers start no work until the queue is flushed. On NVIDIA's, a flush costs two launches.
+_FLUSH_EVERY = 64
 # Others let the host run ahead without bound, and its memory grows with the queue.
 _WAIT_EVERY = 2048
 # Uploads up to this size are copied aside, so that the host need not wait for the queue.

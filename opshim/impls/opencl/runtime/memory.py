@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,8 +63,8 @@ def to_device(tensor: Tensor) -> Tensor:
     return result
 
 
-def constant(values: Sequence[Any], dtype: torch.dtype) -> Tensor:
-    """A small table that kernels only read. A replayed call uses it again."""
+def constant(values: Sequence[Any] | np.ndarray[Any, Any], dtype: torch.dtype) -> Tensor:
+    """A table that kernels only read. A replayed call uses it again."""
     host = torch.tensor(values, dtype=dtype, device="cpu")
     result = empty(host.shape, dtype)
     block = block_of(result)

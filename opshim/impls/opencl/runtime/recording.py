@@ -50,3 +50,8 @@ class Recording:
         self.launches: list[Launch] = []
         self.fresh: dict[int, int] = {}  # serial number to size in bytes
         self.constants: dict[int, Block] = {}
+
+    @property
+    def weight(self) -> int:
+        """What its plan holds, in launches. Each 4 KiB of tables counts as one."""
+        return len(self.launches) + sum(block.nbytes for block in self.constants.values()) // 4096

@@ -156,10 +156,10 @@ class Replayed:
             result = self._function(*args, **kwargs)
         finally:
             state.recording = None
-        self._launches += len(recording.launches)
+        self._launches += recording.weight
         if self._launches > _MAX_LAUNCHES or len(plans) >= _MAX_PLANS:
             plans.clear()
-            self._launches = len(recording.launches)
+            self._launches = recording.weight
         plans[signature] = False
         after, _, blocks_after = look_up(runtime, block_of, args, kwargs)
         # An `out=` argument that was resized cannot be replayed.
