@@ -98,7 +98,10 @@ class Job:
 
 def combined(reports: list[Report]) -> Report:
     """One report for a script and its workers, of which many never touch the device."""
-    return Report.merge([report for report in reports if report.ops or report.error] or reports[:1])
+    whole = Report.merge([each for each in reports if each.ops or each.error] or reports[:1])
+    # The first is the script that the user ran, even if it only launched the others.
+    whole.command = reports[0].command or whole.command
+    return whole
 
 
 def computed_anything(report: Report) -> bool:

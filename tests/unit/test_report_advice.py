@@ -6,6 +6,7 @@ import pytest
 
 from opshim.cli import main
 from opshim.report import Comparison, Report, Row
+from opshim.script.job import combined
 from opshim.tools.doctor.diagnosis import Diagnosis
 
 LIVE = {"name": "vulkan", "emulated": False}
@@ -130,3 +131,10 @@ def test_doctor_repairs_cuda_only_for_a_gpu_that_could_use_it(build, gpu, repair
     text = words(Diagnosis(facts))
     assert ("not working: cuda" in text) == (f"built for {repair}" in text) == bool(repair)
     assert ("opshim run --backend opencl" in text) == bool(gpu)
+
+
+def test_the_next_step_names_a_script_that_only_launched_workers():
+    backend = {"name": "directml", "emulated": True}
+    launcher = Report(backend, command=["run", "mine.py"])
+    worker = Report(backend, [Row("aten::mm", "native", "native", 1)], command=["run", "made.py"])
+    assert combined([launcher, worker]).to_text().rstrip().endswith("--verify=once mine.py")
