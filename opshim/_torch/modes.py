@@ -13,8 +13,8 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from opshim._torch import dynamo
+from opshim._torch.watching import watching
 
-without_modes = _disable_current_modes
 without_torch_function = torch._C.DisableTorchFunction
 #: The id of the backward pass that this thread is in, or -1.
 graph_task = torch._C._current_graph_task_id
@@ -39,6 +39,17 @@ _ABOVE_KERNELS = reduce(
 )
 #: A kernel's own ops must be neither recorded for backward nor cast a second time.
 without_autograd_or_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _ABOVE_KERNELS)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Hide the block's ops from every dispatch mode, and from a tracer that needs none."""
+    count, watching.count = watching.count, None
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        watching.count = count
 
 
 class Mode(TorchDispatchMode):

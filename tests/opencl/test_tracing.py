@@ -75,3 +75,9 @@ def test_the_report_names_the_op_that_raised(device):
     with pytest.raises(RuntimeError), opshim.patch(report=False) as session:
         x + torch.ones(3).to(device)
     assert session.report.stopped_in == "aten::add.Tensor"
+
+
+def test_the_probe_of_inference_mode_is_not_counted(device):
+    with opshim.patch(report=False) as session, torch.inference_mode():
+        torch.ones(2, device=device)
+    assert [row.op for row in session.report.ops] == ["aten::ones"]
