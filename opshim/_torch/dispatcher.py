@@ -218,10 +218,11 @@ def behind_guard(name: str, key: str) -> Callable[[], Kernel | None] | None:
     It takes no number in place of a tensor.
     """
     stack = _python_kernels.get((name, key))
-    if not stack or not getattr(stack[0][0], "covered", None) or _is_foreign_python(name, key):
+    covered = getattr(stack[0][0], "covered", None) if stack else None
+    if not stack or covered is None or _is_foreign_python(name, key):
         return None
     only = stack[:1]
-    kernel = partial(stack[0][0].covered, torch._C.DispatchKeySet(getattr(DispatchKey, key)))
+    kernel = partial(covered, torch._C.DispatchKeySet(getattr(DispatchKey, key)))
     return lambda: kernel if stack == only else None
 
 

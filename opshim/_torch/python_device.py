@@ -76,7 +76,7 @@ class _Stash:
         places = tuple(ctypes.byref(self._slots, i * width) for i in range(3))
         fetch = ctypes.pythonapi["PyErr_Fetch"]
         fetch.restype = None
-        fetched = map({None: memoryview(self._slots)}.get, starmap(fetch, repeat(places)))
+        fetched: Any = map({None: memoryview(self._slots)}.get, starmap(fetch, repeat(places)))
         kept = map(self._taken.setdefault, map(memoryview.tobytes, fetched), repeat(value))
         # Torch takes a bare builtin for its own method, and so for no override.
         method = partial(self.busy.pop)

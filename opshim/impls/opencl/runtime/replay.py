@@ -90,7 +90,8 @@ class Replayed:
         return self.run(args, kwargs)
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
-        runtime, found = context._embedded, None
+        runtime = context._embedded
+        found: tuple[Any, Any] | None = None
         if state.recording is None and state.interop is None and runtime is not None:
             # As `look_up` does, but the embedded device's blocks need no call to find.
             key: list[Any] = [runtime, _default_dtype(), *kwargs]
@@ -121,6 +122,7 @@ class Replayed:
         if state.recording is not None:
             return self._function(*args, **kwargs)
         runtime = current()
+        plan: Any
         if found is None:
             space = state.direct or runtime.space
             try:
