@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from benchmarks.opencl import capture
 from opshim.impls.opencl.products import makers
 from opshim.impls.opencl.products.units import trials
-from opshim.impls.opencl.runtime.api import empty, limits
+from opshim.impls.opencl.runtime.api import empty, forget_plans, limits
 
 aten = torch.ops.aten
 NAME = "matrix-units"
@@ -40,6 +40,7 @@ def launches(folder: Path, **device: Any) -> list[capture.Captured]:
 
 
 def _contractions() -> None:
+    forget_plans()  # the same calls must reach the next tile
     x = empty((128, 128), torch.bfloat16)
     for a, b in ((x, x.T), (x, x), (x.T, x)):
         a.mm(b)
