@@ -149,6 +149,7 @@ class Case:
         figures: Figures = {"device": self.device_name}
         for precision in self.precisions:
             step = partial(self.step, precision)
+            self._memory("empty_cache")  # Or bfloat16 would borrow float32's larger buffers.
             with self._patched() as session:
                 figures[precision] = self._measure(step)
                 if session is not None:
