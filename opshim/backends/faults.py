@@ -220,6 +220,7 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
     tests = _tensor_tests(condition, op)
     given, values, items = condition.given, condition.value, condition.items
     number = condition.number
+    are_flags = bool(values) and all(type(value) is bool for value in values)  # 1 == True.
     bounded = condition.above is not None or condition.below is not None
     promoted = _subjects(condition.promotes, op)[0] if condition.promotes else None
 
@@ -231,6 +232,8 @@ def _condition_test(condition: Condition, op: Op) -> Matcher:
             if number is not None and _is_number(value) != number:
                 continue
             if values and (isinstance(value, Tensor) or _plain(value) not in values):
+                continue
+            if are_flags and type(_plain(value)) is not bool:
                 continue
             if bounded and not _is_between(value, condition.above, condition.below):
                 continue

@@ -113,8 +113,11 @@ def publish(written: Tensor, copy: Kernel) -> None:
     elif location.allocation.has_offset_views:
         # Any write through a view at an offset makes the backend refresh all of them.
         element = _as_strided(location.allocation.root, (1,), (1,), 1)
-        refuse_wide_integers(element)
-        copy(element, copy(torch.empty_like(element), element))
+        if element.dtype is torch.int64:
+            refuse_wide_integers(element)
+            element.add_(element.new_zeros(1))  # A copy of int64 is a gap, and may be the caller.
+        else:
+            copy(element, copy(torch.empty_like(element), element))
 
 
 def refuse_wide_integers(values: Tensor) -> None:

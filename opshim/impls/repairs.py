@@ -94,6 +94,11 @@ def _asinh(x: Tensor) -> Tensor:
     return torch.where(x < 0, -result, result)
 
 
+def _fill_with_truth(x: Tensor, value: Any) -> Tensor:
+    need(x.dtype is torch.bool and type(value) is float, "a fraction for a bool")
+    return torch.full_like(x, bool(value))
+
+
 def _layer_norm_backward(*args: Any) -> tuple[Tensor | None, ...]:
     """Asked for fewer gradients than it has parameters, DirectML loses the device."""
     *given, weight, bias, wanted = args
@@ -108,6 +113,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("aten::clamp", "aten::clamp_min"), _clamp),
     "aten::clamp_max": lambda x, high: _clamp(x, None, high),
     "aten::asinh": _asinh,
+    "aten::fill.Scalar": _fill_with_truth,
     "aten::native_layer_norm_backward": _layer_norm_backward,
     **dict.fromkeys(("aten::pow.Scalar", "aten::pow.Tensor_Tensor"), _pow),
     "aten::pow.Tensor_Scalar": _pow_of_number,

@@ -118,6 +118,8 @@ def _pointwise(op: Op, given: dict[str, Any], flat: bool) -> Any:
         pairs = [torch.result_type(operands[0], other) for other in (*operands, *numbers)]
         dtype = pairs[-1] if len(pairs) == 2 else reduce(torch.promote_types, pairs)
     need(not any(x.is_complex() for x in (model, *operands)), "real numbers")
+    has_fraction = any(type(value) is float for value in given.values())
+    need(dtype is not torch.bool or not has_fraction, "a number that an integer holds as bool does")
     wide = dtype
     if flat and dtype.is_floating_point and model.dtype is dtype:
         wide = torch.promote_types(dtype, torch.float32)

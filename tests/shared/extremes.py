@@ -22,6 +22,7 @@ FLOATS = {
     "a causal mask": lambda x: (torch.full_like(x, -INF).triu(1), x.tril()),
     "one bound": lambda x: (x.clamp(min=2), x.clamp(max=2), x.clamp_min(2), x.clamp_max(2)),
     "paddings": lambda x: [F.pad(x, (1, 1), value=value) for value in (2.5, 0, -INF, 0)],
+    "times True": lambda x: (x * True, x * torch.tensor(True)),
     "asinh": torch.asinh,
     "a power of zero": lambda x: x ** torch.zeros_like(x),
     "softplus": lambda x: torch.autograd.grad(F.softplus(x.requires_grad_()), x, x.sign()),
@@ -59,6 +60,7 @@ def test_infinities_large_numbers_and_changing_numbers(device, dtype, bound):
 def test_bools_compare_and_reduce(device):
     cases = {
         "order": lambda x, y: (x > y, x >= y, x < y, x <= y, x.max(), x.min(), x.amax(0)),
+        "a fraction": lambda x, y: (y.masked_fill(~y, 0.5), y.clone().fill_(-0.5)),
         "numbers": lambda x, y: (x & True, x ^ True, x ^ 3, x == y[1].cpu(), x.exp2(), x.log2()),
     }
     check(device, cases, torch.tensor([[False], [True]]), torch.tensor([False, True]))

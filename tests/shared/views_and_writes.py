@@ -65,6 +65,13 @@ def one_number_into_the_first_element(device):
     return x.cpu()
 
 
+def integers_into_a_view_beside_a_slice(device):
+    x = torch.arange(4).to(device)
+    rest = x[1:]
+    x[:2].copy_(torch.tensor([7, 8]).to(device))
+    return x.cpu(), rest.cpu()
+
+
 def grown_in_place(device):
     return torch.arange(4.0).to(device).resize_(2, 3).view(-1)[:4].cpu()
 
@@ -74,6 +81,7 @@ PROGRAMS = (
     outs_of_other_sizes,
     row_of_a_cpu_tensor,
     one_number_into_the_first_element,
+    integers_into_a_view_beside_a_slice,
     grown_in_place,
 )
 
