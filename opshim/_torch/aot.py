@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from opshim._base.logs import ignoring
 from opshim._torch import shortcuts
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
@@ -80,7 +81,7 @@ def compile_with(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with suppress(_Overlapping), shortcuts.capturing(), _whole_resampling(), _as_in_eager_mode():
+    with ignoring(_Overlapping), shortcuts.capturing(), _whole_resampling(), _as_in_eager_mode():
         return compiler(graph, inputs), written
     return None, written
 
@@ -100,7 +101,7 @@ def _as_in_eager_mode() -> Iterator[None]:
 
 
 class _Overlapping(Exception):
-    pass
+    """An input that the graph writes shares memory with another."""
 
 
 def _refusing_overlap(*args: Any, **kwargs: Any) -> Any:

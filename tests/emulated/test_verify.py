@@ -168,7 +168,7 @@ class HalfGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return x.clamp(min=0)
+        return x * (x > 0).float()  # `clamp` with one bound is a fault of the emulated device.
 
     @staticmethod
     def backward(ctx, grad):
