@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opshim._torch.strides import byte_range
+from opshim._torch.strides import overlapping
 
 Run = Callable[..., Any]
 
@@ -38,10 +38,8 @@ def _overlap(inputs: Sequence[Any], written: Sequence[int]) -> bool:
     if len(set(map(id, storages))) == len(storages):
         return False
     for target in (inputs[position] for position in written):
-        start, end = byte_range(target)
-        for other, storage in zip(dense, storages, strict=True):
-            if other is not target and storage is target.untyped_storage():
-                first, last = byte_range(other)
-                if first < end and start < last:
-                    return True
+        memory = target.untyped_storage()
+        sharing = [x for x, storage in zip(dense, storages, strict=True) if storage is memory]
+        if any(x is target for run in overlapping(sharing) for x in run):
+            return True
     return False
