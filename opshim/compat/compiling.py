@@ -8,12 +8,13 @@ from types import CodeType
 
 from torch import Tensor
 
+from opshim._base.errors import raise_if_signalled
 from opshim._torch import dynamo, eager
 from opshim._torch.dispatcher import private_device_type
 from opshim.backends import live
 from opshim.compat.offload.tensors import OffloadedTensor
 from opshim.devices.opencl import DEVICE_TYPE
-from opshim.routing.failures import message_of, raise_if_signalled
+from opshim.routing.failures import message_of
 
 
 class _OtherBackend(dynamo.Uncompilable):

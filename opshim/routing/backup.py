@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from opshim._base.errors import raise_if_signalled
 from opshim._torch.arguments import memory_id, tensors_in
 from opshim._torch.ops import Op
 from opshim._torch.schema import describe
-from opshim.routing.failures import raise_if_signalled
 from opshim.routing.state import serving
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from opshim._base.errors import Declined, OpshimError
-from opshim._base.errors import raise_if_signalled as raise_if_signalled
 from opshim._base.files import decode
 
 _NOT_A_GAP = re.compile(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opshim._base.bounded import BoundedDict
-from opshim._base.errors import Declined, OpshimError, UnsupportedOpError
+from opshim._base.errors import Declined, OpshimError, UnsupportedOpError, raise_if_signalled
 from opshim._torch.arguments import tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel
 from opshim._torch.modes import without_autograd_or_autocast
@@ -18,7 +18,7 @@ from opshim.impls import structural
 from opshim.impls.host import cpu_kernels
 from opshim.impls.host.call import read_only
 from opshim.routing.backup import Backup, at_risk
-from opshim.routing.failures import is_final, mark_final, message_of, raise_if_signalled
+from opshim.routing.failures import is_final, mark_final, message_of
 from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.router import Router
 from opshim.routing.signatures import as_given, kind_of, shapes_of, size_of

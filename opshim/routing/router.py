@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any, TypeVar
 
-from opshim._base.errors import Declined
+from opshim._base.errors import Declined, raise_if_signalled
 from opshim._torch.dispatcher import CAN_REACH_OVERRIDDEN_KERNELS
 from opshim._torch.modes import without_autograd_or_autocast, without_modes, without_torch_function
 from opshim._torch.ops import Op
@@ -17,7 +17,7 @@ from opshim.backends.live import Backend
 from opshim.backends.profile import Fault
 from opshim.impls import opencl
 from opshim.routing import signatures
-from opshim.routing.failures import Crashed, message_of, raise_if_signalled
+from opshim.routing.failures import Crashed, message_of
 from opshim.routing.gaps import Args, Gap, Kwargs
 from opshim.routing.options import Options
 from opshim.routing.recording import LOCATED_CALLS, Recorder, Tally

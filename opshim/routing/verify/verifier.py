@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opshim._base.errors import KernelError
+from opshim._base.errors import KernelError, raise_if_signalled
 from opshim._torch.arguments import accelerator_in, tensors_in, with_tensors_for_numbers
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.modes import without_autograd_or_autocast, without_modes
@@ -22,7 +22,7 @@ from opshim.compare.reference import Reference, is_checkable
 from opshim.compare.signatures import kind, signature
 from opshim.impls import opencl
 from opshim.routing import Gap, Router, guards, speed
-from opshim.routing.failures import is_bug, is_final, message_of, raise_if_signalled
+from opshim.routing.failures import is_bug, is_final, message_of
 from opshim.routing.gaps import Args, Kwargs
 from opshim.routing.limits import Limits
 from opshim.routing.reproduction import reproduce
