@@ -15,14 +15,14 @@ from torch.fx import Node
 
 from opshim._base.bounded import BoundedDict
 from opshim._torch import aot
-from opshim._torch.arguments import map_tensors, tensors_in
+from opshim._torch.arguments import tensors_in
 from opshim._torch.modes import without_modes
 from opshim._torch.ops import Op
 from opshim._torch.shortcuts import active_modes
 from opshim.compiler import checking, nodes, rewriting
 from opshim.compiler.nodes import Values
 from opshim.impls.opencl.fusion.capture import Capture
-from opshim.impls.opencl.fusion.plans import Call, GraphPlan
+from opshim.impls.opencl.fusion.plans import Call, GraphPlan, Origin
 from opshim.impls.opencl.runtime.builders import builders
 from opshim.impls.opencl.runtime.context import current, state
 from opshim.impls.opencl.runtime.memory import block_of
@@ -52,8 +52,6 @@ class Segment:
         self._others = [node for node in inputs if not _is_steady(node)]
         self._consumed = [node for node in inputs if node in ended]
         self._outputs = [node for node in run if node not in ended]
-        # A plan makes a true view of its argument, whatever ops led from the one to the other.
-        self._detached = [node for node in self._outputs if _is_detached_input(node, own)]
         ops = (node.target for node in run if isinstance(node.target, Op))
         self._calls = collections.Counter(_AS_REPORTED.get(op, op) for op in ops)
         #: By key: the plan, or None if there can be none.
@@ -83,8 +81,6 @@ class Segment:
                     self._drop_consumed(values)
                     results = plan.run(call)
                 values.update(zip(self._outputs, results, strict=True))
-                for node in self._detached:
-                    values[node] = map_tensors(Tensor.detach, values[node])
             self._count(router)
             return ()
         # Recording costs several runs, and many shapes never come back. The very first usually
@@ -115,7 +111,7 @@ class Segment:
 
     def _record(self, values: Values, router: Router | None, call: Call) -> Sequence[Node]:
         positions = {id(tensor): position for position, tensor in enumerate(call.tensors)}
-        viewed = [positions.get(id(_viewed_input(node, values))) for node in self._outputs]
+        origins = [_origin(node, values, positions) for node in self._outputs]
         key, arguments = call.key, call.release()
         capture, single, routed = Capture(), [], []
         for node in self.nodes:
@@ -137,7 +133,7 @@ class Segment:
             self._plans.clear()
         try:
             results = [values[node] for node in self._outputs]
-            self._plans[key] = GraphPlan(capture, arguments, results, viewed)
+            self._plans[key] = GraphPlan(capture, arguments, results, origins)
         except Unplannable:
             _log.debug("a part of a compiled graph runs op by op", exc_info=True)
             self._plans[key] = None
@@ -184,17 +180,16 @@ def _is_steady(node: Node) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and not aot.is_symbolic(node)
 
 
-def _viewed_input(node: Node, known: Values) -> Tensor | None:
+def _origin(node: Node, inputs: Values, positions: Mapping[int, int]) -> Origin:
+    """`positions` has each argument's, by its id."""
+    is_detached = False
     for view, base in itertools.pairwise(rewriting.lineage(node)):
-        if base in known:
+        is_detached |= view.target is torch.ops.aten.detach.default
+        if base in inputs:
             index: Any = view.args[1] if view.target is operator.getitem else None
-            return known[base] if index is None else known[base][index]
-    return None
-
-
-def _is_detached_input(node: Node, own: set[Node]) -> bool:
-    *views, source = rewriting.lineage(node)
-    return source not in own and any(v.target is torch.ops.aten.detach.default for v in views)
+            viewed = inputs[base] if index is None else inputs[base][index]
+            return Origin(positions.get(id(viewed)), is_detached)
+    return Origin(None, False)
 
 
 def _blocks(values: list[Any]) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,16 +45,26 @@ class Call:
         return found
 
 
+class Origin(NamedTuple):
+    """What the graph says of a result that views an argument, and its memory cannot tell."""
+
+    #: As a view of another argument on that memory, it would get only that one's gradient.
+    position: int | None
+    is_detached: bool
+
+
 @dataclass(frozen=True)
 class _ViewOfArgument:
     position: int
+    is_detached: bool
     dtype: torch.dtype
     geometry: tuple[Any, ...]  # shape, strides and offset
 
     def of(self, base: Tensor) -> Tensor:
         # A true view, so that autograd still notices a later write to the argument.
         if self.dtype is base.dtype:
-            return base.as_strided(*self.geometry)
+            view = base.as_strided(*self.geometry)
+            return view.detach() if self.is_detached else view
         shape, strides, offset = self.geometry
         return current().space.tensor(base.untyped_storage(), self.dtype, offset, shape, strides)
 
@@ -65,24 +75,21 @@ class GraphPlan:
         capture: Capture,
         arguments: dict[int, int],
         results: list[Any],
-        viewed: list[int | None],
+        origins: list[Origin],
     ) -> None:
-        """`arguments` is what `Call.release` gave. `viewed` has the argument of each view.
-
-        As a view of another argument on that memory, a result would get only that one's gradient.
-        """
+        """`arguments` is what `Call.release` gave. `origins` has one for each result."""
         self._positions: set[int] = set()
 
-        def outline(origin: int | None, tensor: Tensor) -> Any:
+        def outline(origin: Origin, tensor: Tensor) -> Any:
             position = arguments.get(block_of(tensor).serial)
             if position is None or tensor.is_conj() or tensor.is_neg():
                 return tensor
-            position = position if origin is None else origin
+            position = position if origin.position is None else origin.position
             self._positions.add(position)
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return _ViewOfArgument(position, tensor.dtype, geometry)
+            return _ViewOfArgument(position, origin.is_detached, tensor.dtype, geometry)
 
-        pairs = zip(viewed, results, strict=True)
+        pairs = zip(origins, results, strict=True)
         results = [map_tensors(partial(outline, origin), result) for origin, result in pairs]
         kept = {block_of(tensor).serial for tensor in tensors_in(results)}
         recording: Recording = capture
