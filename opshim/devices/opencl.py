@@ -11,7 +11,7 @@ from torch import Tensor
 from opshim._base.errors import Declined, DeviceError, InputError
 from opshim._base.package import __version__
 from opshim._base.patches import PERMANENT
-from opshim._torch import dynamo, profiler
+from opshim._torch import dynamo, dynamo_faults, profiler
 from opshim._torch.arguments import written_tensors
 from opshim._torch.dispatcher import Kernel, Kernels
 from opshim._torch.ops import Op, watch_new_ops
@@ -184,6 +184,7 @@ def open_device(index: int | None = None) -> torch.device:
         for key in (_KEY, f"Autograd{_KEY}"):
             _kernels.register(op.name(), key, function)
     dynamo.skip_own_frames(PERMANENT)
+    dynamo_faults.keep_ops_whole(PERMANENT, DEVICE_TYPE)
     dynamo.name_backend(PERMANENT, "opshim", "opshim.compiler:backend")
     _install_libraries()
     PERMANENT.enter_context(watch_new_ops(lambda op: _install_libraries()))

@@ -3,6 +3,14 @@ import warnings
 import pytest
 import torch
 
+import opshim
+
+
+@pytest.fixture
+def session():
+    with opshim.patch(report=False) as opened:
+        yield opened
+
 
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():

@@ -26,12 +26,6 @@ from tests.opencl.compiled.support import (
 from tests.opencl.parity import as_on_a_gpu
 
 
-@pytest.fixture
-def session():
-    with opshim.patch(report=False) as opened:
-        yield opened
-
-
 def chain(x):
     return (x * 2 + 1).relu()
 
