@@ -75,8 +75,7 @@ def _autocast(device: torch.device, precision: str) -> torch.autocast:
 class Case:
     def __init__(self, name: str, cache: str | None = None) -> None:
         if cache:
-            names = (*worker.CACHES, "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-            os.environ.update({each: os.path.join(cache, each) for each in names})
+            worker.keep_caches_in(cache, "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
         torch.set_num_threads(2)
         torch.manual_seed(0)
         self.name = name

@@ -6,7 +6,6 @@ take turns. The exit status is 1 if their first losses differ.
 
 import argparse
 import math
-import os
 import statistics
 import sys
 import tempfile
@@ -31,7 +30,7 @@ _patch = ExitStack()
 
 def _start(checkout: Path, cache: str, name: str, small: bool) -> float:
     """Opens that version in this process, and returns the first loss."""
-    os.environ.update({each: os.path.join(cache, each) for each in worker.CACHES})
+    worker.keep_caches_in(cache)
     sys.path.insert(0, str(checkout))
     import opshim
 

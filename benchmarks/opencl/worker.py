@@ -15,7 +15,7 @@ import torch
 from benchmarks.opencl import kernels, training
 
 # Drivers keep compiled code too, so a cold start must empty their caches as well as opshim's.
-CACHES = ("OPSHIM_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR", "NEO_CACHE_DIR")
+_CACHES = ("OPSHIM_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR", "NEO_CACHE_DIR")
 
 
 class Job(NamedTuple):
@@ -25,6 +25,11 @@ class Job(NamedTuple):
     on_opencl: bool = False
     first_step_only: bool = False
     cache: Path | None = None  # None: the user's own
+
+
+def keep_caches_in(folder: str | Path, *others: str) -> None:
+    """For this process. `others` are the variables of further caches."""
+    os.environ.update({name: os.path.join(folder, name) for name in (*_CACHES, *others)})
 
 
 def context() -> Any:
@@ -51,7 +56,7 @@ def run(job: Job) -> dict[str, Any]:
 
 def _work(job: Job, target: Path) -> None:
     if job.cache:
-        os.environ.update({name: str(job.cache / name) for name in CACHES})
+        keep_caches_in(job.cache)
     with contextlib.ExitStack() as stack:
         if job.on_opencl:
             import opshim
